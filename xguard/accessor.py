@@ -1,0 +1,50 @@
+"""The `.guard` accessor. Each method is the function of that name, with the data first."""
+
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from inspect import signature
+from typing import TYPE_CHECKING, Any
+
+import xarray as xr
+
+if TYPE_CHECKING:
+    from xguard.model import Model
+
+
+@xr.register_dataset_accessor("guard")
+@xr.register_dataarray_accessor("guard")
+class GuardAccessor:
+    """Ensemble forecasts and analyses of this gridded record."""
+
+    def __init__(self, data: xr.Dataset | xr.DataArray) -> None:
+        self._data = data
+
+    def _bound(self, function: Callable[..., Any]) -> Any:
+        """`function` on this data, with its documentation, so that help() and hints work."""
+        method: Any = partial(function, self._data)
+        method.__signature__ = signature(method)
+        return update_wrapper(method, function)
+
+    @property
+    def fit(self) -> Callable[..., "Model"]:
+        from xguard.calls.fit import fit
+
+        return self._bound(fit)
+
+    @property
+    def forecast(self) -> Callable[..., Any]:
+        from xguard.calls.forecast import forecast
+
+        return self._bound(forecast)
+
+    @property
+    def assimilate(self) -> Callable[..., Any]:
+        from xguard.calls.assimilate import assimilate
+
+        return self._bound(assimilate)
+
+    @property
+    def stats(self) -> Callable[..., xr.Dataset]:
+        from xguard.diagnostics.statistics import stats
+
+        return self._bound(stats)

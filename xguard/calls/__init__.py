@@ -1,0 +1,1 @@
+"""The public calls: `fit`, `forecast` and `assimilate`, and what they share."""

@@ -1,0 +1,103 @@
+"""Learn a prior from a gridded record."""
+
+import math
+import os
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+from xguard.calls.arguments import chosen_seed, positive_number, whole_number
+from xguard.dispatch.devices import check_device, choose_device
+from xguard.dispatch.progress import training_bar
+from xguard.labels.gridded import Gridded
+from xguard.labels.record import GriddedRecord
+from xguard.model import Model
+from xguard.priors.checkpoint import checkpoint_seed
+from xguard.priors.diffusion import Architecture
+from xguard.priors.frames import affordable
+from xguard.priors.gaussian import fit_gaussian
+
+DEFAULT_MINUTES = 10
+
+
+def fit(
+    ds: xr.Dataset | xr.DataArray,
+    kind: str = "diffusion",
+    *,
+    minutes: float | None = None,
+    steps: int | None = None,
+    periodic: Hashable | Sequence[Hashable] = (),
+    history: int | None = None,
+    architecture: Architecture | None = None,
+    seed: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+) -> Model:
+    """Fit a prior to the record `ds`, which may be dask-backed and larger than memory.
+
+    Args:
+        kind: "gaussian" takes seconds. "diffusion" trains networks on top of that, keeping the
+            weights that do best on held-out blocks of time. Ctrl-C returns the best so far.
+        minutes: The training budget; 10 if `steps` is not given either. Training ends sooner
+            once the held-out error stops falling.
+        steps: A budget in optimiser steps, which unlike `minutes` gives repeatable weights.
+        periodic: Dimensions that wrap. A global longitude is recognised.
+        history: Frames that a step depends on; cross-validated by default. Give 1 where one frame
+            is the whole state of a deterministic system.
+        architecture: The size of the networks.
+        seed: Sets the first weights and the order of the data. None draws one and records it.
+        checkpoint: A file that receives the state of training every half minute. If it exists,
+            training resumes from it, and the budget includes what was spent before.
+        device: Where to train; CUDA if there is one.
+    """
+    if kind not in ("gaussian", "diffusion"):
+        raise ValueError(f"kind={kind!r} is not a kind of prior. Give 'gaussian' or 'diffusion'.")
+    if minutes is None and steps is None:
+        minutes = DEFAULT_MINUTES
+    seconds = math.inf if minutes is None else 60 * positive_number("minutes", minutes)
+    most_steps = math.inf if steps is None else whole_number("steps", steps, 1)
+    order = None if history is None else whole_number("history", history, 1)
+    check_device(device)
+
+    gridded = Gridded(ds)
+    record = GriddedRecord(gridded, gridded.placement.wrapping(periodic or ()), gridded.steps)
+    if kind == "gaussian":
+        return _gaussian_model(record, order)
+
+    # Imported here, since the optimiser's package is slow to load and sampling does not need it.
+    from xguard.priors.trainer import Budget
+    from xguard.priors.training import fit_diffusion
+
+    path = None if checkpoint is None else Path(checkpoint).expanduser()
+    if seed is None and path and path.exists():
+        seed = checkpoint_seed(path)
+    with training_bar() as progress:
+        prior, training = fit_diffusion(
+            record,
+            record.layout(),
+            order=order,
+            architecture=architecture or Architecture(),
+            budget=Budget(seconds, most_steps),
+            seed=chosen_seed(seed),
+            device=choose_device(device),
+            checkpoint=path,
+            progress=progress,
+        )
+    model = Model(prior, record.signature(), training)
+    print(model)
+    if training["interrupted"]:
+        print("Training was interrupted; this is the best model so far.")
+    return model
+
+
+def default_model(gridded: Gridded, steps: np.ndarray) -> Model:
+    """The Gaussian prior of a call that was given no model, fitted to the frames at `steps`."""
+    return _gaussian_model(GriddedRecord(gridded, gridded.grid, steps), None)
+
+
+def _gaussian_model(record: GriddedRecord, order: int | None) -> Model:
+    blocks = affordable(record, range(len(record.blocks)))
+    prior = fit_gaussian(record.read(blocks), record.layout(), order)
+    return Model(prior, record.signature(), {})

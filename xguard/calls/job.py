@@ -1,0 +1,210 @@
+"""What `forecast` and `assimilate` share: from a model and a period to a labelled ensemble."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+import xarray as xr
+
+from xguard import catalogue
+from xguard.calls.arguments import chosen_seed, whole_number
+from xguard.calls.start import find_origin
+from xguard.dispatch.devices import Weights, check_device
+from xguard.dispatch.graph import Segment, ensemble_array
+from xguard.dispatch.progress import sampling_bar
+from xguard.dispatch.run import Origin, Readings, Run, Settings
+from xguard.labels.axes import listed
+from xguard.labels.gridded import Gridded
+from xguard.labels.output import label_ensemble
+from xguard.model import Model
+from xguard.sampling.coupled import Coupled
+from xguard.sampling.guard import Guard
+from xguard.sampling.method import Method
+from xguard.sampling.noise import stream_key
+from xguard.version import __version__
+
+Chunks: TypeAlias = Mapping[Hashable, int] | str | None
+MethodLike: TypeAlias = str | Guard | None
+DEFAULT_MEMBERS = 32
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments that both calls take, checked."""
+
+    members: np.ndarray
+    seed: int
+    chunks: dict[str, int] | None  # None computes now
+    device: str | None
+
+    @classmethod
+    def of(
+        cls, gridded: Gridded, members: int | None, seed: int | None, chunks: Chunks, device: Any
+    ) -> "Options":
+        check_device(device)
+        labels = gridded.members
+        count = None if members is None else whole_number("members", members, 1)
+        if labels is None:
+            labels = np.arange(count or DEFAULT_MEMBERS)
+        elif count not in (None, len(labels)):
+            raise ValueError(
+                f"members={members}, but the data have {len(labels)} along "
+                f"{gridded.axes.member!r}, and each continues as itself. Leave members= out, or "
+                "select members first."
+            )
+        for dim, values in ((gridded.axes.member, labels), ("trajectory", gridded.trajectories)):
+            if len(np.unique(values)) < len(values):
+                raise ValueError(
+                    f"The labels of {dim!r} repeat, and equal labels would get equal noise. Number "
+                    f"them, as in ds.assign_coords({dim}=range({len(values)}))."
+                )
+        return cls(labels, chosen_seed(seed), _chunk_sizes(gridded, chunks), device)
+
+
+def _chunk_sizes(gridded: Gridded, chunks: Chunks) -> dict[str, int] | None:
+    if chunks is None or chunks == "auto":
+        return {} if chunks or gridded.lazy else None
+    names = {gridded.axes.member: "realization", gridded.axes.time_dim: "time"}
+    names |= {"realization": "realization", "time": "time", "trajectory": "trajectory"}
+    if not isinstance(chunks, Mapping) or set(chunks) - set(names):
+        raise ValueError(
+            f"chunks={chunks!r}: give 'auto', or sizes for 'realization', 'time' or 'trajectory', "
+            "as in {'realization': 8, 'time': 100}. Space is never split."
+        )
+    return {
+        names[dim]: size if size == -1 else whole_number(f"chunks[{dim!r}]", size, 1)
+        for dim, size in chunks.items()
+        if size != "auto"
+    }
+
+
+def choose_method(method: MethodLike, model: Model, default: Coupled) -> Method:
+    """`default` says, by whether it couples, if the call assimilates."""
+    if method in (None, "coupled"):
+        return default
+    guard = Guard() if method == "guard" else method
+    if not isinstance(guard, Guard):
+        raise ValueError(f"method={method!r} is unknown. Give 'coupled' or 'guard'.")
+    window = model.prior.window
+    if guard.horizon is None:
+        guard = replace(guard, horizon=max(1, window // 3) if default.couples else 1)
+    if guard.stride >= window:
+        raise ValueError(
+            f"horizon={guard.horizon} leaves no history in the model's window of {window} frames. "
+            f"Give at most {window - 1}."
+        )
+    return guard
+
+
+class Job:
+    """One call's model, method and options, applied to `gridded`."""
+
+    def __init__(self, gridded: Gridded, model: Model, method: Method, options: Options) -> None:
+        self.gridded, self.model, self.method, self.options = gridded, model, method, options
+        units = torch.tensor(gridded.from_model_units(model.signature))
+        self.climatology = model.prior.climatology.converted(*units)
+        self.domain = self.climatology.domain.numpy()
+
+    def segment(
+        self,
+        trajectory: int,
+        period: np.ndarray,
+        usable: np.ndarray,
+        readings: Readings | None = None,
+        background: np.ndarray | None = None,
+    ) -> Segment:
+        """The run over the consecutive steps of `period`, given the frames at `usable` steps."""
+        gridded, prior, first = self.gridded, self.model.prior, int(period[0])
+        context = self.method.context(prior)
+        origin, begin, known_steps = find_origin(
+            gridded,
+            usable,
+            trajectory,
+            first,
+            context=context,
+            memory=prior.memory,
+            domain=self.domain,
+        )
+        known_steps = np.concatenate([known_steps, np.intersect1d(usable, period)])
+        known = np.empty((1, 0, gridded.size))
+        if len(known_steps):
+            known = gridded.states(known_steps, trajectory)
+        if isinstance(self.method, Guard) and (origin.cold or not np.isnan(known).all()):
+            raise ValueError(
+                f"method='guard' starts from {context} complete frames in a row before "
+                f"{gridded.clock.text(first)}, and takes no values of the grid after them. Give "
+                "such frames (with background=False), or use the default method."
+            )
+        steps = np.arange(begin, period[-1] + 1)
+        times, phase = gridded.clock.keys(steps), gridded.clock.phase(steps)
+        return origin, Run(steps, times, phase, first, known_steps, known, readings, background)
+
+    def ensemble(
+        self, trajectories: Sequence[Sequence[Segment]], steps: np.ndarray, **labels: Any
+    ) -> Any:
+        """The labelled result, of the input's type. `labels` go to `label_ensemble`."""
+        gridded, model, options = self.gridded, self.model, self.options
+        dtype = np.result_type(np.float32, *(gridded.ds[v].dtype for v in gridded.variables))
+        samples = ensemble_array(
+            Weights(model.prior, model.hash),
+            self.method,
+            Settings(self.climatology, options.seed, options.device, dtype),
+            trajectories,
+            [[stream_key(t, member) for member in options.members] for t in gridded.trajectories],
+            options.chunks or {},
+        )
+        if options.chunks is None:
+            with sampling_bar():
+                samples = samples.compute()
+        elif "trajectory" in options.chunks:
+            samples = samples.rechunk({1: options.chunks["trajectory"]})
+        provenance = {
+            "version": __version__,
+            "model": catalogue.reference(model),
+            "model_hash": model.hash,
+            "prior": model.kind,
+            "method": str(self.method),
+            "seed": options.seed,
+        }
+        result = label_ensemble(
+            samples, gridded, members=options.members, steps=steps, provenance=provenance, **labels
+        )
+        if isinstance(gridded.original, xr.DataArray):
+            return result[gridded.variables[0]].rename(gridded.original.name)
+        return result
+
+    def announce(
+        self,
+        call: str,
+        trajectories: Sequence[Sequence[Segment]],
+        steps: np.ndarray,
+        *,
+        fitted_here: bool,
+        details: Mapping[str, str],
+    ) -> None:
+        """Print the call's one summary."""
+        clock, model, options = self.gridded.clock, self.model, self.options
+        name = repr(model.source) if model.source else model.hash[:12]
+        described = f"{model.kind} prior {name}, fitted on {' to '.join(model.signature.period)}"
+        if fitted_here:
+            described += "; train a diffusion prior with ds.guard.fit(kind='diffusion', minutes=10)"
+        starts = [self._describe_start(*segments[0]) for segments in trajectories]
+        lines = {"model": described, "start": "; ".join(list(dict.fromkeys(starts))[:3]), **details}
+        if left_out := self.gridded.axes.left_out:
+            lines["left out"] = f"{listed(left_out)}: not fields on the grid"
+        print(
+            f"xguard.{call}: {len(options.members)} members, {len(steps)} steps from "
+            f"{clock.text(steps[0])} to {clock.text(steps[-1])}, method {self.method}, "
+            f"seed {options.seed}",
+            *(f"  {label + ':':<14}{text}" for label, text in lines.items()),
+            sep="\n",
+        )
+
+    def _describe_start(self, origin: Origin, run: Run) -> str:
+        if np.isnan(origin.frames).all():
+            return "the prior"
+        last = max([run.steps[0] - 1, *run.known_steps[run.known_steps < run.first]])
+        gap = f", then {run.first - last - 1} steps of forecast" * int(last < run.first - 1)
+        return f"the grid up to {self.gridded.clock.text(last)}{gap}"

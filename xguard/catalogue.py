@@ -1,0 +1,104 @@
+"""Find a model by name, path, URL or hash."""
+
+import os
+import threading
+from collections import OrderedDict
+from functools import cache
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import pooch
+import xarray as xr
+
+from xguard.labels.axes import listed
+from xguard.model import Model
+
+SHIPPED = Path(__file__).parent / "shipped"
+HASH_PREFIX = "sha256:"
+RECENT_BYTES = 2**30
+
+# A result can name a model that was never saved, so recent ones are kept for the next call.
+_alive: WeakValueDictionary[str, Model] = WeakValueDictionary()
+_recent: OrderedDict[str, Model] = OrderedDict()
+_lock = threading.Lock()
+
+ModelLike = Model | str | os.PathLike[str]
+
+
+def load(source: str | os.PathLike[str], *, known_hash: str | None = None) -> Model:
+    """Open a model: a path, a shipped name such as "ks", or a URL with the file's `known_hash`.
+
+    `load(result.attrs["xguard_model"])` gives the model behind a result, even one never saved.
+    """
+    text = os.fspath(source)
+    shipped = sorted(path.stem for path in SHIPPED.glob("*.safetensors"))
+    if isinstance(source, str) and text in shipped:
+        return _shipped(text)
+    if text.startswith(HASH_PREFIX):
+        if model := _alive.get(text.removeprefix(HASH_PREFIX)):
+            return model
+        raise FileNotFoundError(
+            f"The model {text[:19]}... was never saved, and is not in this Python process. Pass "
+            "model=. To keep such a model, save it before its first use, or call "
+            "xguard.load(result.attrs['xguard_model']).save(path) in the process that fitted it."
+        )
+    if text.startswith(("http://", "https://")):
+        if not known_hash:
+            raise ValueError(
+                "A model at a URL needs known_hash='sha256:...', the checksum of the file."
+            )
+        text = pooch.retrieve(text, known_hash, path=pooch.os_cache("xguard"))
+    path = Path(text).expanduser().absolute()
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"There is no model file {path}. Give the path of one, or a shipped name: "
+            f"{listed(shipped)}."
+        )
+    return Model.read(path)
+
+
+@cache
+def _shipped(name: str) -> Model:
+    model = Model.read(SHIPPED / f"{name}.safetensors")
+    model.source = name
+    return model
+
+
+def reference(model: Model) -> str:
+    """The text by which a result names `model`, and `load` finds it again."""
+    with _lock:
+        _alive[model.hash] = _recent[model.hash] = model
+        _recent.move_to_end(model.hash)
+        while len(_recent) > 1 and sum(map(_bytes, _recent.values())) > RECENT_BYTES:
+            _recent.popitem(last=False)
+    return model.source or HASH_PREFIX + model.hash
+
+
+def _bytes(model: Model) -> int:
+    return sum(buffer.nbytes for buffer in model.prior.buffers())
+
+
+def resolve(model: ModelLike | None, data: xr.Dataset | xr.DataArray) -> Model | None:
+    """The model given, else the one that `data` names in its attributes, else None."""
+    if model is not None:
+        return model if isinstance(model, Model) else load(model)
+    holders = [data, *(data.data_vars.values() if isinstance(data, xr.Dataset) else ())]
+    attrs = next((h.attrs for h in holders if "xguard_model" in h.attrs), None)
+    if attrs is None:
+        return None
+    name, expected = str(attrs["xguard_model"]), attrs.get("xguard_model_hash")
+    if expected and (found := _alive.get(expected)):
+        return found
+    try:
+        found = load(name)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"The data name their model in the attribute 'xguard_model', so pass model= if it has "
+            f"moved. {error}"
+        ) from error
+    if expected and found.hash != expected:
+        raise ValueError(
+            f"The data were made with the model {expected[:12]}, but {name!r} now holds "
+            f"{found.hash[:12]}. Pass model= to say which to use."
+        )
+    return found

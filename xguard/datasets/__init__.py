@@ -1,0 +1,5 @@
+"""Simulated records, labelled and seeded."""
+
+from xguard.datasets.kuramoto_sivashinsky import ks
+
+__all__ = ["ks"]

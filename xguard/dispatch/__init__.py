@@ -1,0 +1,1 @@
+"""Running samplers through dask: the graph, its chunks, devices and progress."""

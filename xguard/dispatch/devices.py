@@ -1,0 +1,54 @@
+"""Which device a task uses. The task decides, since only it knows its worker's hardware."""
+
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+
+import torch
+
+from xguard.priors.prior import Prior
+
+_all_cores = threading.Lock()
+
+
+def check_device(request: str | None) -> None:
+    """Refuse a name that no worker could use."""
+    if request is not None and str(request).partition(":")[0] not in ("cpu", "cuda"):
+        raise ValueError(f"device={request!r}: give 'cpu', 'cuda', or a card such as 'cuda:1'.")
+
+
+def choose_device(request: str | None) -> torch.device:
+    available = torch.cuda.is_available()
+    device = torch.device(request or ("cuda" if available else "cpu"))
+    if device.type == "cuda" and not available:
+        raise RuntimeError(
+            f"device={request!r}, but torch {torch.__version__} finds no CUDA device here. Leave "
+            "device= out, or install a CUDA build of torch on a machine with a GPU."
+        )
+    return device
+
+
+def turn_on(device: torch.device) -> AbstractContextManager[object]:
+    """Makes tasks take turns where each already spreads over the cores, or shares one card."""
+    return _all_cores if device.type != "cpu" or torch.get_num_threads() > 1 else nullcontext()
+
+
+class Weights:
+    """A prior as one node of a graph, copied to each device once."""
+
+    def __init__(self, prior: Prior, token: str) -> None:
+        self.prior, self.token = prior, token
+        self._copies: dict[torch.device, Prior] = {}
+
+    def on(self, device: torch.device) -> Prior:
+        if device.type == "cpu":
+            return self.prior
+        if device not in self._copies:
+            self._copies[device] = deepcopy(self.prior).to(device)
+        return self._copies[device]
+
+    def __reduce__(self) -> tuple[type, tuple[Prior, str]]:
+        return Weights, (self.prior, self.token)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token

@@ -1,0 +1,90 @@
+"""The dask graph of an ensemble: a chain of tasks through time for each chunk of members."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.core import normalize_chunks
+from dask.delayed import Delayed, delayed
+
+from xguard.dispatch.devices import Weights
+from xguard.dispatch.run import Origin, Run, Settings
+from xguard.dispatch.task import sample_block
+from xguard.sampling.method import Method
+
+BLOCK_VALUES = 2**24  # in the result of one task, unless the caller chooses
+MEMBER_VALUES = 2**21  # in one frame of a chunk of members, likewise
+LONGEST_BLOCK = 32  # frames; also the grain of the progress bar
+
+Segment = tuple[Origin, Run]
+
+
+def ensemble_array(
+    weights: Weights,
+    method: Method,
+    settings: Settings,
+    trajectories: Sequence[Sequence[Segment]],
+    streams: Sequence[Sequence[int]],
+    chunks: Mapping[str, int],
+) -> da.Array:
+    """Lazy samples, (members, trajectories, steps, state).
+
+    Each trajectory is one or more segments of time, and `streams` holds its members' noise keys.
+    `chunks` may size "realization" and "time". Coupled members share a task whatever it says.
+    """
+    members, size = len(streams[0]), weights.prior.geometry.size
+    wanted = chunks.get("realization", max(1, MEMBER_VALUES // size))
+    member_chunks = normalize_chunks(wanted, (members,))[0]
+    edges = np.cumsum([0, *((members,) if method.couples else member_chunks)])
+    frames = chunks.get("time", int(np.clip(BLOCK_VALUES // (edges[1] * size), 1, LONGEST_BLOCK)))
+
+    prior_node = delayed(weights, name=f"xguard-prior-{weights.token}", traverse=False)
+    shared = prior_node, _node(method), _node(settings)
+    grid = [
+        [
+            [
+                [block]
+                for origin, run in segments
+                for block in _chain(shared, method, settings, origin, run, keys, chunk, frames)
+            ]
+            for segments, keys in zip(trajectories, streams, strict=True)
+        ]
+        for chunk in map(slice, edges[:-1], edges[1:])
+    ]
+    return da.block(grid).rechunk({0: member_chunks})
+
+
+def _node(value: Any) -> Delayed:
+    """`value` as it is: dask would otherwise take a dataclass apart and search its contents."""
+    return delayed(value, name=f"xguard-input-{uuid.uuid4().hex}", traverse=False)
+
+
+def _chain(
+    shared: tuple[Delayed, ...],
+    method: Method,
+    settings: Settings,
+    origin: Origin,
+    run: Run,
+    keys: Sequence[int],
+    members: slice,
+    frames: int,
+) -> list[da.Array]:
+    """The blocks of one run. A task samples `method.lag` steps beyond the frames that it gives."""
+    begin, end = int(run.steps[0]), int(run.steps[-1]) + 1
+    state, resume, first, blocks = _node(origin.of_members(members)), begin, run.first, []
+    for count in normalize_chunks(frames, (end - run.first,))[0]:
+        stop = first + count
+        strides = -(-(stop + method.lag - begin) // method.stride)
+        frontier = min(begin + strides * method.stride, end)
+        part = run.part(min(resume, first), frontier, members)
+        known = part.known if part.known_steps.size else np.empty(part.known.shape)
+        part_node, streams = _node(replace(part, known=None)), _node(keys[members])
+        task = delayed(sample_block, name="xguard-sample", pure=False, nout=2)
+        state, values = task(*shared, part_node, known, state, streams, resume, stop)
+        shape = (len(keys[members]), count, origin.frames.shape[-1])
+        blocks.append(da.from_delayed(values, shape, settings.dtype)[:, None])
+        resume, first = frontier, stop
+    return blocks

@@ -1,0 +1,86 @@
+"""A run as plain arrays in the data's units: all that a task needs beside the prior."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from xguard.priors.climatology import Climatology
+
+
+@dataclass(frozen=True)
+class Readings:
+    """Observations in order of `step`. A `variance` of NaN is left to the sampler to estimate."""
+
+    step: np.ndarray
+    operator: sparse.csr_array
+    value: np.ndarray
+    variance: np.ndarray
+
+    def between(self, first: int, stop: int) -> "Readings":
+        return self[slice(*np.searchsorted(self.step, [first, stop]))]
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Readings":
+        return Readings(self.step[rows], self.operator[rows], self.value[rows], self.variance[rows])
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The frames (1 or members, frames, state) just before a run, and their phases.
+
+    If `cold`, the history is drawn from the prior, and ends in the one frame given.
+    """
+
+    frames: np.ndarray
+    phase: np.ndarray
+    cold: bool
+
+    def of_members(self, members: slice) -> "Origin":
+        return replace(self, frames=_of_members(self.frames, members))
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive `steps` of one trajectory; those before `first` only bridge a gap.
+
+    `known` (1 or members, len(known_steps), state), which may be a dask array, holds values on
+    the grid. From `first` on they have the standard deviation `background` (state,), if given.
+    """
+
+    steps: np.ndarray
+    times: np.ndarray  # each step's name for the noise
+    phase: np.ndarray
+    first: int
+    known_steps: np.ndarray
+    known: Any
+    readings: Readings | None = None
+    background: np.ndarray | None = None
+
+    def part(self, first: int, stop: int, members: slice) -> "Run":
+        """The steps from `first` up to `stop`, for these members."""
+        inside = slice(*np.searchsorted(self.steps, [first, stop]))
+        given = slice(*np.searchsorted(self.known_steps, [first, stop]))
+        return replace(
+            self,
+            steps=self.steps[inside],
+            times=self.times[inside],
+            phase=self.phase[inside],
+            known_steps=self.known_steps[given],
+            known=_of_members(self.known, members)[:, given],
+            readings=self.readings and self.readings.between(first, stop),
+        )
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all the tasks of one call share. The `climatology` is in the data's units."""
+
+    climatology: Climatology
+    seed: int
+    device: str | None
+    dtype: np.dtype
+
+
+def _of_members(values: Any, members: slice) -> Any:
+    return values if len(values) == 1 else values[members]

@@ -1,0 +1,119 @@
+"""Which coordinate is which: by CF attributes, and by common names where they are missing."""
+
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+import cf_xarray  # noqa: F401  (registers .cf)
+import cftime
+import xarray as xr
+
+UNNAMED = "unnamed"
+MEMBER_DIMS = ("realization", "member", "number", "member_id")
+NAMES = {
+    "time": ("time", "valid_time", "t", "date", "datetime", "timestamp", "times"),
+    "latitude": ("lat", "latitude", "lats", "nav_lat", "xlat"),
+    "longitude": ("lon", "longitude", "long", "lons", "nav_lon", "xlong"),
+    "vertical": ("depth", "height", "altitude", "alt", "elevation", "level", "lev", "plev"),
+}
+
+
+def as_dataset(data: xr.Dataset | xr.DataArray) -> xr.Dataset:
+    """A decoded shallow copy, so that nothing done to it reaches the caller's object."""
+    if isinstance(data, xr.DataArray):
+        data = data.to_dataset(name=UNNAMED if data.name is None else data.name)
+    if not isinstance(data, xr.Dataset):
+        raise TypeError(f"Expected an xarray Dataset or DataArray, got {type(data).__name__}.")
+    return xr.decode_cf(data.copy(), decode_timedelta=False)
+
+
+def holds_dates(variable: xr.DataArray) -> bool:
+    if variable.dtype.kind == "O" and variable.size:
+        return isinstance(variable[(0,) * variable.ndim].values.item(), cftime.datetime)
+    return variable.dtype.kind == "M"
+
+
+def find(ds: xr.Dataset, role: str) -> Hashable | None:
+    """The variable that plays `role`, one of the keys of NAMES."""
+    by_attributes = [*ds.cf.coordinates.get(role, []), *ds.cf.standard_names.get(role, [])]
+    by_name = [v for name in NAMES[role] for v in ds.variables if str(v).lower() == name]
+    candidates = [v for v in by_name if v in by_attributes] + by_attributes + by_name
+    if role == "time":
+        candidates += ds.cf.axes.get("T", []) + [v for v in ds.variables if holds_dates(ds[v])]
+    bounds = bounds_names(ds)
+    candidates = [v for v in candidates if v not in bounds]
+    # A dimension's own coordinate first, and a scalar last.
+    return min(candidates, key=lambda v: (v not in ds.dims, ds[v].ndim == 0), default=None)
+
+
+def bounds_of(variable: xr.DataArray | xr.Variable) -> Hashable | None:
+    return variable.attrs.get("bounds", variable.encoding.get("bounds"))
+
+
+def bounds_names(ds: xr.Dataset) -> set[Hashable]:
+    return {bounds_of(variable) for variable in ds.variables.values()} & set(ds.variables)
+
+
+def time_method(attrs: dict) -> str | None:
+    """What `cell_methods` says that a value is over its time step, such as "mean"."""
+    found = re.search(r"\btime: *(?:\w+: *)*(\w+)", str(attrs.get("cell_methods", "")))
+    return found[1] if found else None
+
+
+def listed(names: Iterable[Hashable]) -> str:
+    return ", ".join(repr(str(name)) for name in names) or "none"
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The roles of a gridded dataset's dimensions and variables."""
+
+    time: Hashable  # the coordinate, which need not be named after its dimension
+    time_dim: Hashable
+    member: Hashable | None
+    trajectory: Hashable | None
+    space: tuple[Hashable, ...]  # in the dataset's order
+    variables: tuple[Hashable, ...]  # the state, sorted by name
+    left_out: tuple[Hashable, ...]  # these change with time but are not fields on the grid
+
+
+def find_axes(ds: xr.Dataset) -> Axes:
+    time = find(ds, "time")
+    if time is None or ds[time].ndim != 1:
+        unlabelled = [d for d in ds.dims if str(d).lower() in NAMES["time"]]
+        if not unlabelled:
+            remedy = (
+                "Name it, as in ds.rename(step='time')."
+                if time is None
+                else f"{time!r} is not a dimension; make it one with ds.expand_dims({time!r})."
+            )
+            raise ValueError(f"No time axis among the dimensions {listed(ds.dims)}. {remedy}")
+        time = unlabelled[0]
+    time_dim = ds[time].dims[0]
+    member = next((d for d in MEMBER_DIMS if d in ds.dims), None)
+    trajectory = "trajectory" if "trajectory" in ds.dims else None
+
+    skipped = bounds_names(ds) | {time}
+    varying = [v for v in ds.data_vars if time_dim in ds[v].dims and v not in skipped]
+    fields = {
+        v: tuple(d for d in ds[v].dims if d not in (time_dim, member, trajectory))
+        for v in varying
+        if ds[v].dtype.kind in "fiu" and "flag_meanings" not in ds[v].attrs
+    }
+    space = max(fields.values(), key=len, default=())
+    extended = [d for d in space if ds.sizes[d] > 1]
+    if len(extended) not in (1, 2):
+        raise ValueError(
+            f"Expected numeric variables on {time_dim!r} and one or two space dimensions, but "
+            f"found the variables {listed(fields)} on the space dimensions {listed(extended)}. "
+            "Select one level with .sel(), or name an ensemble dimension 'realization' and "
+            "independent cases 'trajectory'."
+        )
+    if other := [v for v, dims in fields.items() if len(dims) > 1 and set(dims) != set(space)]:
+        raise ValueError(
+            f"The variables {listed(other)} are not on the dimensions {listed(space)} as the rest "
+            "are. Select variables on one grid, as in ds[['tas', 'psl']]."
+        )
+    variables = sorted((v for v, dims in fields.items() if set(dims) == set(space)), key=str)
+    left_out = tuple(v for v in varying if v not in variables)
+    return Axes(time, time_dim, member, trajectory, space, tuple(variables), left_out)

@@ -1,0 +1,156 @@
+"""A grid in one canonical order, whatever the order, direction or longitude convention it had."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import xarray as xr
+
+from xguard.labels.axes import Axes, find, listed
+
+TOLERANCE = 5e-3  # of a cell; labels stored as float32 differ by less
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """One or two ascending coordinates. Latitude and longitude are named "lat" and "lon".
+
+    A longitude ascends from the western edge, past 360 if need be. `positions` is (2, *shape), the
+    latitude and longitude of each cell, on any grid that has them.
+    """
+
+    dims: tuple[str, ...]
+    coordinates: tuple[np.ndarray, ...]
+    periodic: tuple[bool, ...]
+    positions: np.ndarray | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(values) for values in self.coordinates)
+
+    @property
+    def cells(self) -> int:
+        return int(np.prod(self.shape))
+
+    def __str__(self) -> str:
+        return " x ".join(
+            f"{dim} ({len(values)} from {values[0]:g} to {values[-1]:g})"
+            for dim, values in zip(self.dims, self.coordinates, strict=True)
+        )
+
+    def points(self) -> np.ndarray:
+        """Cells as (cells, d) points, between which straight distances respect any wrapping."""
+        if self.positions is not None:
+            return unit_vectors(*self.positions).reshape(-1, 3)
+        columns = []
+        for index, size, wraps in zip(
+            np.indices(self.shape), self.shape, self.periodic, strict=True
+        ):
+            radius = size / (2 * np.pi)
+            circle = [radius * np.cos(index / radius), radius * np.sin(index / radius)]
+            columns += circle if wraps else [index]
+        return np.stack(columns, -1).reshape(self.cells, -1)
+
+    def require_same(self, model: "Grid") -> None:
+        if self.dims != model.dims or self.shape != model.shape:
+            difference = "the dimensions differ"
+        elif shifted := [d for d in self.dims if not self._same_labels(model, d)]:
+            difference = f"the values of {listed(shifted)} differ"
+        elif not self._same_positions(model):
+            difference = "the latitudes and longitudes of the cells differ"
+        else:
+            return
+        raise ValueError(
+            f"The data are on the grid {self}, and the model on {model}: {difference}. Regrid "
+            "the data to the model's grid, or fit a model on this one."
+        )
+
+    def _same_labels(self, other: "Grid", dim: str) -> bool:
+        axis = self.dims.index(dim)
+        gap = self.coordinates[axis] - other.coordinates[axis]
+        if dim == "lon":
+            gap = (gap + 180) % 360 - 180
+        return bool(np.abs(gap).max() <= TOLERANCE * np.diff(other.coordinates[axis]).min())
+
+    def _same_positions(self, other: "Grid") -> bool:
+        if self.positions is None or other.positions is None:
+            return True
+        return bool(np.abs(self.points() - other.points()).max() < 1e-5)
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """A dataset's grid: its `dims` in canonical order, each sorted by `order`."""
+
+    grid: Grid
+    dims: tuple[Hashable, ...]
+    order: tuple[np.ndarray, ...]
+
+    def wrapping(self, periodic: Hashable | Sequence[Hashable]) -> Grid:
+        """The grid, with these dimensions also periodic."""
+        names = list(periodic) if isinstance(periodic, list | tuple | set) else [periodic]
+        if unknown := [name for name in names if name not in self.dims]:
+            raise ValueError(
+                f"periodic= names {listed(unknown)}, but the space dimensions are "
+                f"{listed(self.dims)}. Name only those."
+            )
+        wraps = (w or d in names for d, w in zip(self.dims, self.grid.periodic, strict=True))
+        return replace(self.grid, periodic=tuple(wraps))
+
+
+def unit_vectors(lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
+    lat, lon = np.radians(lat), np.radians(lon)
+    return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
+
+
+def place(ds: xr.Dataset, axes: Axes) -> Placement:
+    extended = [d for d in axes.space if ds.sizes[d] > 1]
+    lat, lon = find(ds, "latitude"), find(ds, "longitude")
+    roles = {
+        ds[name].dims[0]: (role, name)
+        for role, name in (("lat", lat), ("lon", lon))
+        if name is not None and ds[name].ndim == 1
+    }
+    if len(roles) == 1 and all(name is not None and ds[name].ndim for name in (lat, lon)):
+        roles = {}  # both lie along one dimension, as on a transect
+    named = sorted(((*roles.get(d, (str(d), d)), d) for d in extended), key=lambda item: item[0])
+
+    coordinates, orders, periodic = [], [], []
+    for role, name, _ in named:
+        values = ds[name].values
+        if values.dtype.kind not in "fiu" or not np.isfinite(values).all():
+            raise ValueError(
+                f"The space coordinate {name!r} holds {values[:3].tolist()}..., not finite numbers. "
+                "Call xguard on the gridded record, and pass stations as the observations."
+            )
+        values, wraps = values.astype(float), False
+        if role == "lon":
+            values, wraps = _from_western_edge(values)
+        order = np.argsort(values)
+        if not (np.diff(values[order]) > 0).all():
+            raise ValueError(
+                f"The coordinate {name!r} holds one place twice, as with longitudes 0 and 360. "
+                "Drop the repeat with .isel()."
+            )
+        coordinates.append(values[order])
+        orders.append(order)
+        periodic.append(wraps)
+
+    dims, positions = tuple(d for _, _, d in named), None
+    if lat is not None and lon is not None:
+        both = [part.squeeze(drop=True) for part in xr.broadcast(ds[lat], ds[lon])]
+        if set(both[0].dims) == set(dims):
+            positions = np.stack([p.transpose(*dims).values[np.ix_(*orders)] for p in both])
+            positions = positions.astype(float) if np.isfinite(positions).all() else None
+    grid = Grid(tuple(role for role, _, _ in named), tuple(coordinates), tuple(periodic), positions)
+    return Placement(grid, dims, tuple(orders))
+
+
+def _from_western_edge(longitudes: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Longitudes that ascend without a jump once sorted, and whether they circle the globe."""
+    wrapped = (longitudes + 1e-4) % 360 - 1e-4  # so that a rounded zero is not 359.99999
+    ascending = np.sort(wrapped)
+    gaps = np.diff(ascending, prepend=ascending[-1] - 360)
+    if gaps.max() < 1.5 * np.median(gaps) and len(gaps) > 2:
+        return wrapped, True
+    return np.where(wrapped < ascending[gaps.argmax()], wrapped + 360, wrapped), False

@@ -1,0 +1,112 @@
+"""From sampled arrays back to a dataset that is labelled like the input."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xguard.labels.axes import MEMBER_DIMS, bounds_of
+from xguard.labels.clock import TOLERANCE, to_labels, to_numbers
+from xguard.labels.gridded import Gridded
+
+PROVENANCE_PREFIX = "xguard_"
+# True of the input's values or its file, and false or harmful for new ones.
+STALE = {"actual_range", "valid_range", "valid_min", "valid_max", "ancillary_variables"} | {
+    f"time_coverage_{part}" for part in ("start", "end", "duration")
+}
+FORECAST_COORDINATES = ("forecast_period", "forecast_reference_time")
+
+
+def label_ensemble(
+    samples: Any,
+    gridded: Gridded,
+    *,
+    members: np.ndarray,
+    steps: np.ndarray,
+    provenance: Mapping[str, Any],
+    reference: int | None = None,
+    other_times: np.ndarray | None = None,
+) -> xr.Dataset:
+    """Label `samples` (members, trajectories, steps, state).
+
+    `reference` is the step that a forecast starts from. `other_times` are labels that the result
+    should share to the last bit, so that it aligns with the data that they came from.
+    """
+    ds, axes, placement = gridded.ds, gridded.axes, gridded.placement
+    provenance = {PROVENANCE_PREFIX + key: value for key, value in provenance.items()}
+    varying = [v for v in ds.variables if {axes.time_dim, axes.member} & set(ds[v].dims)]
+    replaced = [v for v in (*MEMBER_DIMS, *FORECAST_COORDINATES) if v in ds.variables]
+    result = ds.drop_vars({*varying, *replaced}).copy(deep=True)
+    result.attrs, result.encoding = _fresh(ds.attrs) | provenance, {}
+    result = result.assign_coords(
+        realization=("realization", members, {"standard_name": "realization"})
+    )
+    result = _with_time(result, gridded, steps, reference, other_times)
+
+    leading = ("realization", "trajectory", axes.time_dim)
+    for name in (v for v in ds.data_vars if v in gridded.variables):
+        first = gridded.variables.index(name) * gridded.grid.cells
+        values = samples[..., first : first + gridded.grid.cells]
+        values = values.reshape(*samples.shape[:3], *gridded.grid.shape)
+        field = xr.Variable((*leading, *placement.dims), values)
+        for dim, order in zip(placement.dims, placement.order, strict=True):
+            field = field.isel({dim: _inverse(order)})
+        if axes.trajectory is None:
+            field = field.isel(trajectory=0)
+        space = [d for d in ds[name].dims if d in axes.space]
+        dims = [*(d for d in leading if d in field.dims), *space]
+        dtype = ds[name].dtype if ds[name].dtype.kind == "f" else np.dtype(np.float32)
+        field = field.set_dims(dims).transpose(*dims).astype(dtype, copy=False)
+        field.attrs = _fresh(ds[name].attrs) | provenance
+        field.encoding = {k: v for k, v in ds[name].encoding.items() if k == "grid_mapping"}
+        result[name] = field
+    return result
+
+
+def _fresh(attrs: Mapping[Hashable, Any]) -> dict[Any, Any]:
+    stale = STALE | {key for key in attrs if str(key).startswith(PROVENANCE_PREFIX)}
+    return {key: value for key, value in attrs.items() if key not in stale}
+
+
+def _inverse(order: np.ndarray) -> slice | np.ndarray:
+    steps = set(np.diff(order).tolist())
+    return slice(None, None, steps.pop()) if steps in ({1}, {-1}) else np.argsort(order)
+
+
+def _with_time(
+    result: xr.Dataset,
+    gridded: Gridded,
+    steps: np.ndarray,
+    reference: int | None,
+    other_times: np.ndarray | None,
+) -> xr.Dataset:
+    ds, axes, clock = gridded.ds, gridded.axes, gridded.clock
+    source, labels = ds[axes.time], clock.labels(steps)
+    for given in (other_times, source.values):
+        if given is not None and given.dtype == labels.dtype and labels.dtype.kind == "f":
+            position = clock.position(given)
+            nearest = np.searchsorted(steps, position - TOLERANCE).clip(max=len(steps) - 1)
+            same = np.abs(steps[nearest] - position) < TOLERANCE / 10
+            labels[nearest[same]] = given[same]
+    attrs = {k: v for k, v in _fresh(source.attrs).items() if k != "bounds"}
+    result = result.assign_coords({axes.time: (axes.time_dim, labels, attrs)})
+
+    if (bounds := bounds_of(source)) in ds.variables:
+        edges = ds[bounds].isel({axes.time_dim: 0})
+        offsets = to_numbers(edges.values) - to_numbers(source.values[:1])
+        values = to_labels(clock.numbers(steps)[:, None] + offsets, edges.values)
+        result = result.assign_coords({bounds: ((axes.time_dim, *edges.dims), values)})
+        result[axes.time].attrs["bounds"] = bounds
+        if clock.calendar:  # without units of its own, a time's bounds would be given other ones
+            result[axes.time].encoding = {"units": "seconds since 1970-01-01", "dtype": "float64"}
+
+    if reference is not None:
+        like = np.zeros(1, "timedelta64[ns]") if clock.calendar else clock.like
+        period = to_labels((steps - reference) * clock.step, like)
+        start = clock.labels(np.array([reference]))[0]
+        for name, dims, data in zip(
+            FORECAST_COORDINATES, ((axes.time_dim,), ()), (period, start), strict=True
+        ):
+            result = result.assign_coords({name: (dims, data, {"standard_name": name})})
+    return result

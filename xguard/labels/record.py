@@ -1,0 +1,85 @@
+"""A gridded dataset as a training record: blocks of time, read on demand."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby, product
+
+import numpy as np
+import torch
+
+from xguard.labels.clock import DAY
+from xguard.labels.grid import Grid
+from xguard.labels.gridded import Gridded
+from xguard.labels.signature import Signature, day_of_year
+from xguard.priors.frames import MEMORY_LIMIT, Frames
+from xguard.priors.gaussian import Layout
+
+BLOCKS = 24  # in a short record, so that folds and held-out blocks are spread through it
+BLOCK_FRAMES = (4, 160)
+READ_LIMIT = 2**22  # values read at once
+
+
+@dataclass(frozen=True)
+class Block:
+    trajectory: int
+    member: int | None
+    steps: np.ndarray
+
+
+class GriddedRecord:
+    """The frames of `gridded` at `steps`. Members count as further trajectories."""
+
+    def __init__(self, gridded: Gridded, grid: Grid, steps: np.ndarray) -> None:
+        self.gridded, self.grid, self.steps = gridded, grid, steps
+        self.state_size = gridded.size
+        members = [None] if gridded.members is None else range(len(gridded.members))
+        self.cases = list(product(range(len(gridded.trajectories)), members))
+        roomy = max(16, MEMORY_LIMIT // (16 * self.state_size))
+        length = np.clip(min(len(steps) * len(self.cases) // BLOCKS, roomy), *BLOCK_FRAMES)
+        runs = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1)
+        pieces = [p for run in runs for p in np.array_split(run, max(1, -(-len(run) // length)))]
+        self.blocks = [Block(*case, piece) for case in self.cases for piece in pieces]
+        self.block_lengths = [len(block.steps) for block in self.blocks]
+        self._pieces = len(pieces)
+        self._empty: dict[int, bool] = {}  # by step, as far as reading has shown
+
+    def read(self, blocks: Sequence[int]) -> Frames:
+        numbers = np.repeat(blocks, [self.block_lengths[b] for b in blocks])
+        steps = np.concatenate([self.blocks[b].steps for b in blocks])
+        values, row = np.empty((len(steps), self.state_size), np.float32), 0
+        for case, group in groupby(blocks, lambda b: b // self._pieces):
+            wanted = np.concatenate([self.blocks[b].steps for b in group])
+            for part in np.array_split(wanted, 1 + len(wanted) * self.state_size // READ_LIMIT):
+                values[row : row + len(part)] = self.gridded.states(part, *self.cases[case])[0]
+                row += len(part)
+        for step, frame in zip(steps.tolist(), values, strict=True):
+            if self._empty.get(step, True):
+                self._empty[step] = bool(np.isnan(frame).all())
+        stride = self.steps[-1] - self.steps[0] + 2  # leaves a gap between trajectories
+        position = steps + stride * (numbers // self._pieces)
+        arrays = (values, self.gridded.clock.phase(steps), position, numbers)
+        return Frames(*map(torch.from_numpy, arrays))
+
+    def layout(self) -> Layout:
+        clock, line = self.gridded.clock, len(self.grid.shape) == 1
+        dated = clock.calendar is not None
+        return Layout(
+            shape=(1 if line else self.grid.shape[0], self.grid.shape[-1]),
+            periodic=(not line and self.grid.periodic[0], self.grid.periodic[-1]),
+            points=torch.from_numpy(self.grid.points()).float(),
+            annual=dated and clock.step < 50 * DAY,
+            daily=min(2, int(DAY / clock.step) // 2) if dated else 0,
+        )
+
+    def signature(self) -> Signature:
+        """Call it after fitting: frames found to be empty show the model no season."""
+        steps = np.setdiff1d(self.steps, [step for step, empty in self._empty.items() if empty])
+        gridded, clock = self.gridded, self.gridded.clock
+        return Signature(
+            self.grid,
+            {str(v): gridded.units(v) for v in gridded.variables},
+            clock.step,
+            clock.calendar,
+            (clock.text(steps[0]), clock.text(steps[-1])),
+            tuple(np.unique(day_of_year(clock, steps)).tolist()),
+        )

@@ -1,0 +1,75 @@
+"""What a model knows of the record it was fitted to, and so which data it accepts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xguard.labels.clock import DAY, Clock
+from xguard.labels.grid import Grid
+
+SEASON_MARGIN = 20  # days beyond the seasons seen in which a model is still used
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """`variables` maps names to units; `days` are the days of the year that the record had."""
+
+    grid: Grid
+    variables: dict[str, str | None]
+    step: float
+    calendar: str | None
+    period: tuple[str, str]
+    days: tuple[int, ...]
+
+    def days_from_known(self, clock: Clock, index: np.ndarray) -> np.ndarray:
+        """How far each step lies outside the seasons of the record; zero within them."""
+        if self.calendar is None:
+            return np.zeros(len(index))
+        apart = np.abs(np.arange(365)[:, None] - np.array(self.days))
+        nearest = np.minimum(apart, 365 - apart).min(1)[day_of_year(clock, index)]
+        return np.maximum(nearest - max(1, self.step / DAY), 0)
+
+    def require_known_season(self, clock: Clock, index: np.ndarray) -> None:
+        distance = self.days_from_known(clock, index)
+        if (unknown := np.flatnonzero(distance > SEASON_MARGIN)).size:
+            raise ValueError(
+                f"The model never saw the season of {clock.text(index[unknown[0]])}: its record "
+                f"({' to '.join(self.period)}) has no day within {SEASON_MARGIN} days of that time "
+                "of year. Keep to its seasons, or fit on a record that covers this one."
+            )
+
+    def to_plain(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """JSON values and arrays, for a model file."""
+        arrays = {f"axis{i}": values for i, values in enumerate(self.grid.coordinates)}
+        if self.grid.positions is not None:
+            arrays["positions"] = self.grid.positions
+        header = {
+            "dims": self.grid.dims,
+            "periodic": self.grid.periodic,
+            "variables": list(self.variables.items()),
+            "step": self.step,
+            "calendar": self.calendar,
+            "period": self.period,
+            "days": self.days,
+        }
+        return header, arrays
+
+    @classmethod
+    def from_plain(cls, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Signature":
+        dims = tuple(header["dims"])
+        coordinates = tuple(arrays[f"axis{i}"] for i in range(len(dims)))
+        return cls(
+            Grid(dims, coordinates, tuple(header["periodic"]), arrays.get("positions")),
+            dict(header["variables"]),
+            header["step"],
+            header["calendar"],
+            tuple(header["period"]),
+            tuple(header["days"]),
+        )
+
+
+def day_of_year(clock: Clock, index: np.ndarray) -> np.ndarray:
+    """From 0 to 364 in any calendar."""
+    return (clock.phase(index)[:, 0] * 365).astype(int) % 365

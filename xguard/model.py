@@ -1,0 +1,78 @@
+"""A fitted model: a prior, and the labels of the record that it learned from."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xguard.labels.clock import describe_step
+from xguard.labels.signature import Signature
+from xguard.priors import storage
+from xguard.priors.prior import Prior
+
+
+class Model:
+    """Made by `xguard.fit` or `xguard.load`.
+
+    `training` reports each network's steps, seconds, held-out RMSE over that of the Gaussian
+    estimate, and validation curve. `source` is the shipped name or the file that holds the model.
+    """
+
+    def __init__(self, prior: Prior, signature: Signature, training: dict[str, Any]) -> None:
+        self.prior, self.signature, self.training = prior, signature, training
+        self.source: str | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.prior.kind
+
+    @cached_property
+    def hash(self) -> str:
+        """SHA-256 of all that decides the samples; how long training took is not part of it."""
+        return storage.digest(*self._contents())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file. An interrupted save leaves any older file whole."""
+        target = Path(path).expanduser().absolute()
+        header, tensors = self._contents()
+        storage.write(target, "model", header | {"training": self.training}, tensors)
+        self.source = str(target)
+
+    @classmethod
+    def read(cls, path: Path) -> "Model":
+        header, tensors = storage.read(path, "model")
+        arrays = {name: t.numpy() for name, t in storage.section(tensors, "labels").items()}
+        prior = storage.rebuild(header["prior"], storage.section(tensors, "prior"))
+        model = cls(prior, Signature.from_plain(header["labels"], arrays), header["training"])
+        model.source = str(path)
+        return model
+
+    def _contents(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        labels, arrays = self.signature.to_plain()
+        tensors = {f"labels.{name}": torch.tensor(array) for name, array in arrays.items()}
+        tensors |= self.prior.state_dict(prefix="prior.")
+        return {"labels": labels, "prior": storage.describe(self.prior)}, tensors
+
+    def __dask_tokenize__(self) -> str:
+        return self.hash
+
+    def __repr__(self) -> str:
+        signature = self.signature
+        variables = (f"{n} [{units}]" if units else n for n, units in signature.variables.items())
+        lines = [
+            f"<xguard.Model {self.kind} {self.hash[:12]}>",
+            f"variables  {', '.join(variables)}",
+            f"grid       {signature.grid}",
+            f"time step  {describe_step(signature.step, signature.calendar)}",
+            f"history    {self.prior.order} frame(s)",
+            f"fitted on  {' to '.join(signature.period)}",
+        ]
+        for name, stage in self.training.get("stages", {}).items():
+            lines.append(
+                f"{name:<10} {stage['steps']} steps; held-out RMSE {stage['relative_error']:.3g} "
+                "of the Gaussian estimate's"
+            )
+        return "\n".join(lines)

@@ -1,0 +1,149 @@
+"""Any source of observations as a table with one dimension, `obs`."""
+
+import os
+from collections.abc import Hashable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from xguard.labels.axes import as_dataset, bounds_names, find, listed
+
+Source: TypeAlias = xr.Dataset | xr.DataArray | pd.DataFrame | str | os.PathLike[str]
+ROLES = {"time": "time", "latitude": "lat", "longitude": "lon"}
+ID_NAMES = ("station", "station_id", "station_name", "site")
+UNMASKED_FILL = 9e36  # NetCDF's default for floats that were never written
+
+
+def read_observations(source: Source | Sequence[Source]) -> xr.Dataset:
+    """A table of the observations in a NetCDF file, Dataset, DataArray, DataFrame or list of them.
+
+    The result has one dimension, `obs`, the coordinates `time`, `lat`, `lon` and `station` where
+    the source has them, and the source's variables under their own names and units. Rows without
+    any value are left out.
+    """
+    tables = [flatten(ds) for ds in open_sources(source)]
+    for name in {name for table in tables for name in table.data_vars}:
+        units = {table[name].attrs.get("units") for table in tables if name in table}
+        if len(units) > 1:
+            raise ValueError(
+                f"{name!r} has the units {listed(units)} in different sources, so they cannot "
+                "share a table. Pass the list to assimilate(), which converts each."
+            )
+    if len(tables) == 1:
+        return tables[0]
+    coordinates = {name for table in tables for name in table.coords}
+    joined = xr.concat([table.reset_coords() for table in tables], "obs", data_vars="all")
+    return joined.set_coords(coordinates)
+
+
+def open_sources(source: Source | Sequence[Source]) -> list[xr.Dataset]:
+    """Each source in its own shape, with its time, place and station under the standard names."""
+    sources = list(source) if isinstance(source, list | tuple) else [source]
+    if not sources:
+        raise ValueError("The list of observations is empty. Give at least one source.")
+    return [_standardise(_open(item)) for item in sources]
+
+
+def _open(source: object) -> xr.Dataset:
+    if isinstance(source, str | os.PathLike):
+        try:
+            return xr.load_dataset(source, engine="netcdf4", decode_timedelta=False)
+        except FileNotFoundError:
+            raise
+        except OSError as error:
+            raise ValueError(
+                f"{source} is not a readable NetCDF file ({error.strerror}). For a table, read it "
+                "with pandas and pass the DataFrame."
+            ) from error
+    if isinstance(source, pd.DataFrame):
+        frame = source.reset_index(drop=not any(source.index.names))
+        return xr.Dataset({name: ("obs", _column(frame[name])) for name in frame})
+    if isinstance(source, xr.Dataset | xr.DataArray):
+        return as_dataset(source)
+    raise TypeError(
+        "Observations must be a Dataset, DataArray, DataFrame, path or a list of these, not "
+        f"{type(source).__name__}."
+    )
+
+
+def _column(series: pd.Series) -> np.ndarray:
+    if isinstance(series.dtype, pd.DatetimeTZDtype):
+        return series.dt.tz_convert(None).to_numpy()
+    if pd.api.types.is_extension_array_dtype(series) and pd.api.types.is_numeric_dtype(series):
+        return series.to_numpy(float, na_value=np.nan)
+    return series.to_numpy()
+
+
+def _standardise(ds: xr.Dataset) -> xr.Dataset:
+    links = {"sample_dimension", "instance_dimension"}
+    if ragged := [name for name in ds.variables if links & set(ds[name].attrs)]:
+        raise ValueError(
+            f"The observations are a ragged array (see {listed(ragged)}), which is not supported. "
+            "Pass a DataFrame with one row for each report."
+        )
+    found = {name: find(ds, role) for role, name in ROLES.items()}
+    if found["time"] is None and "time" in ds.dims:
+        found["time"] = "time"
+    if found["time"] is None:
+        raise ValueError(
+            f"The observations have no time among {listed(ds.variables)}. Name it 'time'."
+        )
+    ids = [*ds.cf.cf_roles.get("timeseries_id", []), *(n for n in ID_NAMES if n in ds.variables)]
+    found["station"] = ids[0] if ids else None
+    columns = {name: ds[old].variable for name, old in found.items() if old is not None}
+    # Dimensions keep their names, so these are built anew where a plain rename could collide.
+    dropped = {*found.values(), *columns, *bounds_names(ds)} & set(ds.variables)
+    result = ds.drop_vars(dropped).assign_coords(
+        xr.Coordinates({name: v.to_base_variable() for name, v in columns.items()}, indexes={})
+    )
+    if result["time"].dtype.kind in "OUT" and isinstance(result["time"].values.flat[0], str):
+        result = result.assign_coords(time=_parse_dates(result["time"].variable))
+    return result
+
+
+def _parse_dates(text: xr.Variable) -> xr.Variable:
+    try:
+        dates = pd.to_datetime(text.values.ravel(), format="ISO8601", utc=True)
+    except ValueError as error:
+        raise ValueError(
+            f"The observations' times, such as {text.values.flat[0]!r}, are not all in the form "
+            "2014-01-31T12:00. Parse them with pandas.to_datetime and their own format."
+        ) from error
+    return xr.Variable(text.dims, dates.tz_convert(None).to_numpy().reshape(text.shape))
+
+
+def measured(ds: xr.Dataset) -> list[Hashable]:
+    """The numeric variables that vary with time."""
+    along = set(ds["time"].dims)
+    return [v for v in ds.data_vars if ds[v].dtype.kind in "fiu" and along <= set(ds[v].dims)]
+
+
+def flatten(ds: xr.Dataset) -> xr.Dataset:
+    """One row for each place and time at which a standardised source has a value."""
+    names = measured(ds)
+    if not names:
+        raise ValueError(
+            f"The observations hold no numeric variable along time, only {listed(ds.data_vars)}. "
+            "Convert the measurements to numbers."
+        )
+    sizes = {
+        d: ds.sizes[d] for name in (*names, *ROLES.values()) if name in ds for d in ds[name].dims
+    }
+    unlabelled = [d for d in sizes if d not in ds.coords and d != "obs"]
+    ds = ds.assign_coords({d: np.arange(sizes[d]) for d in unlabelled}).compute()
+
+    def everywhere(variable: xr.Variable) -> np.ndarray:
+        return np.atleast_1d(variable.to_base_variable().set_dims(sizes).transpose(*sizes).values)
+
+    valid = {name: np.abs(everywhere(ds[name].variable)) < UNMASKED_FILL for name in names}
+    rows = np.logical_or.reduce(list(valid.values()))
+    table = xr.Dataset(attrs=ds.attrs)
+    for name, variable in ds.variables.items():
+        if name != "obs" and set(variable.dims) <= set(sizes):
+            values = everywhere(variable)[rows]
+            if name in valid and values.dtype.kind == "f":
+                values[~valid[name][rows]] = np.nan
+            table[name] = ("obs", values, variable.attrs)
+    return table.set_coords([name for name in table.data_vars if name not in names])

@@ -1,0 +1,5 @@
+"""Priors, their training and their file format. Arrays only: nothing here knows a label.
+
+A state is a flat vector of `variables * cells` values. Except in `Climatology`, states are
+standardised anomalies, and zero outside the domain.
+"""

@@ -1,0 +1,198 @@
+"""Linear dynamics: each value regressed on a stencil of all variables in the last few frames."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from xguard.priors.frames import Frames, pieces
+from xguard.priors.geometry import Geometry
+
+ORDERS = (1, 2, 4)
+RIDGES = tuple(10 ** (k / 2) for k in range(-10, 5))
+SHARED_RIDGE = 1e-3  # the stencil common to all cells has far more data, so far less ridge
+WEIGHT_LIMIT = 2**24
+LARGEST_GROWTH = 0.999
+LONGEST_MEMORY = 1000
+
+
+class Autoregression(nn.Module):
+    """The mean of the next frame, given `history` (batch, order, state), oldest first.
+
+    `weights` is (variables, cells, order, variables, offsets), with one cell if all share it.
+    """
+
+    def __init__(self, geometry: Geometry, offsets: Tensor, weights: Tensor) -> None:
+        super().__init__()
+        self.offsets = nn.Buffer(offsets)
+        self.weights = nn.Buffer(weights)
+        self.order = weights.shape[2]
+        sources = geometry.elements(geometry.neighbours(offsets)).int()
+        sources = torch.cat([sources + lag * geometry.size for lag in range(self.order)], 1)
+        self.sources = nn.Buffer(sources, persistent=False)
+        self.active = nn.Buffer(geometry.active.flatten(), persistent=False)
+
+    def forward(self, history: Tensor) -> Tensor:
+        # An embedding bag is a sparse product with a fixed number of entries in each row.
+        table = history.flatten(1).T.contiguous()
+        rows = [
+            F.embedding_bag(
+                self.sources, table, mode="sum", per_sample_weights=w.expand(self.sources.shape)
+            )
+            for w in self.weights.flatten(2)
+        ]
+        return torch.cat(rows).T * self.active
+
+
+def fit_autoregression(
+    frames: Frames, geometry: Geometry, *, order: int | None, homogeneous: bool
+) -> tuple[Autoregression, Tensor]:
+    """Stable dynamics, and for each variable the ratio of held-out to in-sample error.
+
+    Each cell's stencil is shrunk towards one shared by all cells, the more so the farther and
+    older the predictor. The ridge, and `order` if None, are cross-validated.
+    """
+    offsets = _stencil(geometry)
+    per_lag = geometry.variables * len(offsets)
+    orders = (
+        [order]
+        if order
+        else [1]
+        + [
+            p
+            for p in ORDERS[1:]
+            if p * per_lag * geometry.size <= WEIGHT_LIMIT
+            and len(frames.ends(p + 1)) >= 0.6 * len(frames)
+        ]
+    )
+    problem = _Regression(frames, geometry, offsets, max(orders), homogeneous)
+    errors = {(p, ridge): problem.held_out_error(p, ridge) for p in orders for ridge in RIDGES}
+    # A longer history costs time in every later call, so it must earn its place.
+    order, ridge = min(errors, key=lambda c: float(errors[c].log().mean()) + 0.005 * c[0])
+
+    for stronger in RIDGES[RIDGES.index(ridge) :: 2]:
+        ridge = stronger
+        dynamics = Autoregression(geometry, offsets, problem.solve(order, ridge))
+        growth = _growth(dynamics, geometry)
+        if growth < 1.01:
+            break
+    if growth > LARGEST_GROWTH:
+        damping = (LARGEST_GROWTH / growth) ** torch.arange(order, 0, -1)
+        dynamics.weights *= damping[:, None, None]
+    optimism = errors[order, ridge] / problem.in_sample_error(order, ridge)
+    return dynamics, optimism.sqrt().clamp(1, 10).float()
+
+
+def memory(dynamics: Autoregression, history: Tensor) -> int:
+    """Steps after which a forecast from `history` keeps under 3% of its amplitude."""
+    floor = 0.03 * float(history[:, -1].norm())
+    for step in range(1, LONGEST_MEMORY):
+        history = shifted(history, dynamics(history))
+        if float(history.norm()) <= floor:
+            return step
+    return LONGEST_MEMORY
+
+
+def shifted(history: Tensor, frame: Tensor) -> Tensor:
+    """`history` one step later."""
+    return torch.cat([history[:, 1:], frame[:, None]], 1)
+
+
+def _stencil(geometry: Geometry) -> Tensor:
+    """Offsets on rings of growing radius, so that a few predictors reach far."""
+    longest = max(geometry.shape)
+    if min(geometry.shape) == 1:
+        radii = [r for r in (1, 2, 3, 4, 6, 8, 12, 16) if r <= max(1, longest // 4)]
+    else:
+        radii = [r for r in (1, 2, 4, 8, 16) if r <= max(2, longest // 12)]
+    rows, columns = ((-1, 0, 1) if size > 1 else (0,) for size in geometry.shape)
+    rings = [(r * i, r * j) for r in radii for i in rows for j in columns if i or j]
+    return torch.tensor([(0, 0), *rings])
+
+
+def _growth(dynamics: Autoregression, geometry: Geometry, steps: int = 200) -> float:
+    """The spectral radius, by power iteration."""
+    generator = torch.Generator().manual_seed(0)
+    history, rate = torch.randn(1, dynamics.order, geometry.size, generator=generator), 0.0
+    for step in range(2 * steps):
+        history = shifted(history, dynamics(history))
+        size = max(float(history.norm()), 1e-30)
+        history /= size
+        rate += math.log(size) * (step >= steps)
+    return math.exp(rate / steps)
+
+
+class _Regression:
+    """The normal equations. Predictors run from the latest frame back, so orders are nested."""
+
+    def __init__(
+        self, frames: Frames, geometry: Geometry, offsets: Tensor, order: int, homogeneous: bool
+    ) -> None:
+        self.geometry, self.homogeneous = geometry, homogeneous
+        self.series = frames.values.T.contiguous()
+        self.ends = frames.ends(order + 1)
+        self.sources = geometry.elements(geometry.neighbours(offsets))
+        self.per_lag = self.sources.shape[1]
+        reach = (1 + offsets.abs().amax(1)).repeat(geometry.variables).double()
+        self.penalty = torch.cat([reach * lag / 2 for lag in range(1, order + 1)])
+
+        width = order * self.per_lag
+        count = min(100, 2**21 // width**2, 2**26 // (width * len(self.ends)))
+        probe, fold = geometry.some_cells(max(8, count)), frames.fold[self.ends]
+        self.held = torch.stack(
+            [self._moments(probe, order, self.ends[fold == k]) for k in fold.unique()]
+        )
+        self.total = self.held.sum(0)
+
+    def _moments(self, cells: Tensor, order: int, ends: Tensor) -> Tensor:
+        """Sums of products of the targets and then the predictors, (cells, k, k)."""
+        moments = []
+        for part in pieces(cells, order * self.per_lag * self.series.shape[1]):
+            around = self.series[self.sources[part]]
+            columns = [self.series[self.geometry.elements(part[:, None])][..., ends]]
+            columns += [around[..., ends - lag] for lag in range(1, order + 1)]
+            data = torch.cat(columns, 1).double()
+            moments.append(data @ data.mT)
+        return torch.cat(moments) / len(self.ends)
+
+    def _split(self, moments: Tensor, order: int) -> tuple[Tensor, Tensor]:
+        first = self.geometry.variables
+        predictors = slice(first, first + order * self.per_lag)
+        return moments[..., predictors, predictors], moments[..., predictors, :first]
+
+    def _weights(self, moments: Tensor, pooled: Tensor, order: int, ridge: float) -> Tensor:
+        penalty = ridge * self.penalty[: order * self.per_lag].diag()
+        gram, cross = self._split(pooled.mean(-3, keepdim=True), order)
+        shared = torch.linalg.solve(gram + SHARED_RIDGE * penalty, cross)
+        if self.homogeneous:
+            return shared
+        gram, cross = self._split(moments, order)
+        root = torch.linalg.cholesky(gram + penalty)
+        return shared + torch.cholesky_solve(cross - gram @ shared, root)
+
+    def _error(self, moments: Tensor, weights: Tensor, order: int) -> Tensor:
+        gram, cross = self._split(moments, order)
+        square = moments.diagonal(dim1=-2, dim2=-1)[..., : self.geometry.variables]
+        error = square + (weights * (gram @ weights - 2 * cross)).sum(-2)
+        return error.sum(0).clamp_min(1e-12)
+
+    def held_out_error(self, order: int, ridge: float) -> Tensor:
+        errors = []
+        for held in self.held:
+            rest = self.total - held
+            errors.append(self._error(held, self._weights(rest, rest, order, ridge), order))
+        return torch.stack(errors).sum(0)
+
+    def in_sample_error(self, order: int, ridge: float) -> Tensor:
+        return self._error(self.total, self._weights(self.total, self.total, order, ridge), order)
+
+    def solve(self, order: int, ridge: float) -> Tensor:
+        """Weights for every cell, laid out for `Autoregression`."""
+        cells = torch.arange(1 if self.homogeneous else self.geometry.cells)
+        pooled, parts = self.total.mean(0, keepdim=True), []
+        for part in pieces(cells, (order * self.per_lag) ** 2):
+            moments = self._moments(part, order, self.ends)
+            parts.append(self._weights(moments, pooled, order, ridge).float())
+        weights = torch.cat(parts).permute(2, 0, 1)
+        return weights.unflatten(2, (order, self.geometry.variables, -1)).flip(2).contiguous()

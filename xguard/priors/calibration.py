@@ -1,0 +1,123 @@
+"""The statistics of a diffusion prior that are measured, not trained."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xguard.priors.autoregression import shifted
+from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
+from xguard.priors.feed import Feed, spread
+from xguard.priors.frames import MEMORY_LIMIT, Frames
+from xguard.priors.localisation import fit_covariance
+from xguard.priors.objectives import residual_error
+
+LONGEST_LEAD = 100
+SMALL_ERROR = 0.2  # of the climate's standard deviation; beyond it, errors begin to saturate
+USEFUL_GAIN = 0.01  # in squared error, for a noise level to be worth a network call
+
+
+def _rms_by_variable(prior: DiffusionPrior, batches: Iterable[Tensor]) -> Tensor:
+    """The RMS of each variable over the domain and over all `batches` (batch, state)."""
+    active = prior.geometry.active
+    squares = torch.cat([b.unflatten(1, active.shape).square().sum(2) for b in batches])
+    return (squares.mean(0) / active.sum(1).clamp_min(1)).sqrt().clamp_min(1e-12)
+
+
+def _everywhere(prior: DiffusionPrior, by_variable: Tensor) -> Tensor:
+    return by_variable.repeat_interleave(prior.geometry.cells)
+
+
+def measure_scales(prior: DiffusionPrior, feed: Feed) -> None:
+    """Set the scales in which the networks see their inputs and give their outputs."""
+    frames, most = feed.training(), 64 * feed.batch
+    changes = (w[:, 1] - w[:, 0] for w, _ in feed.sweep(frames, 2, most))
+    prior.correction.change = _everywhere(prior, _rms_by_variable(prior, changes))
+    prior.correction.error = prior.deviation.clone()
+    if prior.base.homogeneous:
+        pooled = _rms_by_variable(prior, [prior.deviation[None]])
+        prior.correction.error = _everywhere(prior, pooled)
+
+    active = prior.geometry.active
+    total, count = 1e-9 * prior.joint.covariance, 0
+    for windows, _ in feed.sweep(frames, prior.window, most):
+        series = windows.double().unflatten(2, active.shape)
+        total, count = total + torch.einsum("bivc,bjvc->vij", series, series), count + len(series)
+    total = total / (count * active.sum(1).clamp_min(1)[:, None, None])
+    prior.joint.covariance = total + 1e-9 * prior.joint.covariance
+
+
+def _residuals(prior: DiffusionPrior, feed: Feed, frames: Frames, most: int) -> Iterable[Tensor]:
+    for windows, phase in feed.sweep(frames, prior.order + 1, most):
+        yield windows[:, -1] - prior.mean(windows[:, :-1], phase)
+
+
+def fit_residual_covariance(prior: DiffusionPrior, feed: Feed) -> Tensor:
+    """Fit Q to the training residuals. Returns (state,) how much larger held-out ones are."""
+    frames = feed.training()
+    most = min(8192, max(64, MEMORY_LIMIT // prior.geometry.size))
+    residuals = torch.cat([batch.cpu() for batch in _residuals(prior, feed, frames, most)])
+    fold = frames.fold[spread(frames.ends(prior.order + 1), most)]
+    covariance = fit_covariance(residuals, fold, deepcopy(prior.geometry).cpu())
+    prior.set_covariance(covariance.to(feed.device))
+    held_out = _rms_by_variable(prior, _residuals(prior, feed, feed.held_out, most))
+    return _everywhere(prior, held_out / _rms_by_variable(prior, [prior.deviation[None]]))
+
+
+def useful_levels(prior: DiffusionPrior, feed: Feed, optimism: Tensor) -> tuple[float, ...]:
+    """The noise levels at which the residual's denoiser beats the Gaussian on held-out data."""
+    gaussian = deepcopy(prior.residual)
+    for parameter in gaussian.network.layers.last.parameters():
+        parameter.zero_()
+
+    def squared_errors() -> np.ndarray:
+        totals = np.zeros(len(NOISE_LEVELS))
+        for i, sigma in enumerate(NOISE_LEVELS):
+            rng = np.random.default_rng(i)  # both denoisers meet the same noise
+            for batch in feed.sweep(feed.held_out, prior.order + 1, 12 * feed.batch):
+                errors = residual_error(prior, *batch, rng, sigma=sigma, shrink=1 / optimism)
+                totals[i] += float(errors.square().sum())
+        return totals
+
+    learned, trained = squared_errors(), prior.residual
+    prior.residual = gaussian
+    try:
+        gains = 1 - learned / squared_errors()
+    finally:
+        prior.residual = trained
+    return tuple(s for s, gain in zip(NOISE_LEVELS, gains, strict=True) if gain > USEFUL_GAIN)
+
+
+def spread_factor(prior: DiffusionPrior, feed: Feed) -> Tensor:
+    """By how much (state,) the noise must grow for spread to follow held-out error.
+
+    A precise model of a deterministic system makes the same error for many steps running, which
+    adds up faster than fresh noise of the one-step size. Forecasts are therefore compared for as
+    long as their error stays small; a noisy system's does not, and its factor is one.
+    """
+    frames, order = feed.held_out, prior.order
+    leads = [k for k in range(1, LONGEST_LEAD + 1) if len(frames.ends(order + k)) >= 8]
+    ends = spread(frames.ends(order + max(leads, default=1)), 4 * feed.batch)
+    rng = torch.Generator().manual_seed(0)
+    first = ends - max(leads, default=1)
+    control = noisy = frames.windows(first, order).to(feed.device)
+    factor = torch.ones(prior.geometry.size, device=feed.device)
+    for lead in leads:
+        phase = frames.phase[first + lead].to(feed.device)
+        control = shifted(control, prior.mean(control, phase))
+        noise = prior.covariance.sample(
+            lambda count: torch.randn(len(ends), count, generator=rng).to(feed.device)
+        )
+        noisy = shifted(noisy, prior.mean(noisy, phase) + noise)
+        miss = control[:, -1] - frames.values[first + lead].to(feed.device)
+        if not float(_rms_by_variable(prior, [miss]).max()) < SMALL_ERROR:
+            break
+        # Medians over cases, because a few fast-growing errors would rule a mean.
+        error, width = (
+            d.unflatten(1, prior.geometry.active.shape).norm(dim=2).median(0).values
+            for d in (miss, noisy[:, -1] - control[:, -1])
+        )
+        factor = _everywhere(prior, (error / width).nan_to_num(1).clamp(0.5, 20))
+    return factor

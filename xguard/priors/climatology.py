@@ -1,0 +1,167 @@
+"""The seasonal and daily cycle of the mean, and the seasonal cycle of the variance."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from xguard.priors.frames import FOLDS, Frames, pieces
+
+ANNUAL_ORDERS = 3
+LARGEST_SWING = 0.6  # of the standard deviation over the year, relative to its mean
+# Ridge on the first annual harmonic, and its growth with each further one. Never zero, because
+# free harmonics fitted to part of a year are wild in the rest.
+RIDGES = ((1e-3, 1), (1e-3, 10), (1e-3, 100), (1e-3, 1e4), (1e-2, 1e4), (0.1, 1e4), (1e4, 1))
+
+
+def harmonics(fraction: Tensor, orders: int) -> Tensor:
+    """1, cos, sin, cos 2, sin 2, ... of a fraction of a cycle, as (..., 1 + 2 * orders)."""
+    angle = 2 * math.pi * fraction
+    waves = [f(k * angle) for k in range(1, orders + 1) for f in (torch.cos, torch.sin)]
+    return torch.stack([torch.ones_like(angle), *waves], -1)
+
+
+def _design(phase: Tensor, annual: int, daily: int) -> Tensor:
+    year, day = harmonics(phase[:, 0].double(), annual), harmonics(phase[:, 1].double(), daily)
+    return (year[:, :, None] * day[:, None]).flatten(1)
+
+
+class Climatology(nn.Module):
+    """x = mean(t) + scale(t) z, between the record's units and standardised anomalies z.
+
+    `cycle` is (annual terms, daily terms, state) and `deviation` (annual terms, state). The mean
+    is NaN outside the domain; the scale is zero there and for constants.
+    """
+
+    def __init__(self, cycle: Tensor, deviation: Tensor) -> None:
+        super().__init__()
+        self.cycle = nn.Buffer(cycle)
+        self.deviation = nn.Buffer(deviation)
+        self.annual, self.daily = cycle.shape[0] // 2, cycle.shape[1] // 2
+
+    @property
+    def domain(self) -> Tensor:
+        return self.cycle[0, 0].isfinite()
+
+    def mean(self, phase: Tensor) -> Tensor:
+        return _design(phase, self.annual, self.daily) @ self.cycle.flatten(0, 1)
+
+    def scale(self, phase: Tensor) -> Tensor:
+        return _design(phase, len(self.deviation) // 2, 0) @ self.deviation
+
+    def encode(self, values: Tensor, phase: Tensor) -> Tensor:
+        """Anomalies of `values` (..., frames, state) at `phase` (frames, 2)."""
+        scale = self.scale(phase)
+        return torch.where(scale > 0, (values - self.mean(phase)) / scale, 0).float()
+
+    def decode(self, anomalies: Tensor, phase: Tensor) -> Tensor:
+        return self.mean(phase) + self.scale(phase) * anomalies
+
+    def converted(self, factor: Tensor, offset: Tensor) -> "Climatology":
+        """The same for `factor * x + offset`, as in other units."""
+        cycle = self.cycle * factor
+        cycle[0, 0] += offset
+        return Climatology(cycle, self.deviation * factor)
+
+    def standardise(self, frames: Frames) -> Frames:
+        """The complete frames, as anomalies."""
+        frames = frames.complete(self.domain)
+        anomalies = torch.empty(frames.values.shape)
+        for rows in pieces(torch.arange(len(frames)), anomalies.shape[1]):
+            anomalies[rows] = self.encode(frames.values[rows], frames.phase[rows])
+        return frames.with_values(anomalies)
+
+    def season(self, phase: Tensor) -> Tensor:
+        """Where `phase` lies in the cycles that the record has, as inputs for a network."""
+        year = harmonics(phase[:, 0], min(self.annual, 1))[:, 1:]
+        return torch.cat([year, harmonics(phase[:, 1], min(self.daily, 1))[:, 1:]], 1).float()
+
+
+def fit_climatology(
+    frames: Frames, variables: int, *, annual: bool, daily: int, homogeneous: bool
+) -> Climatology:
+    """Ridge regression on harmonics, with the ridge cross-validated for each variable.
+
+    `frames` are complete. `daily` is the number of harmonics of the day. A `homogeneous` system
+    gets one climatology for all cells.
+    """
+    orders = ANNUAL_ORDERS if annual else 0
+    design, fold = _design(frames.phase, orders, daily), frames.fold
+    order = ((torch.arange(1 + 2 * orders) + 1) // 2).repeat_interleave(1 + 2 * daily).double()
+    penalties = [torch.where(order > 0, a * b ** (order - 1), 1e-6) for a, b in RIDGES]
+    for penalty in penalties:
+        penalty[0] = 0
+    seasons = _design(frames.phase, min(orders, 1), 0)
+
+    cycles, deviations = [], []
+    for values in frames.values.chunk(variables, 1):
+        inside = values[0].isfinite().nonzero()[:, 0]
+        probe = values[:, inside[:: max(1, len(inside) // 256)]].double()
+        smoother = _best_smoother(design, probe, fold, penalties)
+        cycle = torch.full((design.shape[1], values.shape[1]), torch.nan, dtype=torch.float64)
+        deviation = torch.zeros(seasons.shape[1], values.shape[1], dtype=torch.float64)
+        for cells in pieces(inside, len(frames)):
+            columns = values[:, cells].double()
+            cycle[:, cells] = smoother @ columns
+        if homogeneous:
+            cycle[:] = cycle.mean(1, keepdim=True)
+        for cells in pieces(inside, len(frames)):
+            columns = values[:, cells].double()
+            constant = (columns == columns[0]).all(0)
+            deviation[:, cells] = _deviation(columns - design @ cycle[:, cells], seasons)
+            deviation[:, cells[constant]] = 0
+            cycle[:, cells[constant]] = 0
+            cycle[0, cells[constant]] = columns[0, constant]
+        if homogeneous:
+            deviation[:] = deviation.mean(1, keepdim=True)
+        cycles.append(cycle.view(1 + 2 * orders, 1 + 2 * daily, -1))
+        deviations.append(deviation)
+    return Climatology(torch.cat(cycles, -1), torch.cat(deviations, -1))
+
+
+def _smoother(design: Tensor, penalty: Tensor) -> Tensor:
+    """The matrix that takes a time series to its ridge coefficients."""
+    return torch.linalg.solve(design.T @ design + len(design) * penalty.diag(), design.T)
+
+
+def _best_smoother(design: Tensor, values: Tensor, fold: Tensor, penalties: list[Tensor]) -> Tensor:
+    def held_out_error(penalty: Tensor) -> float:
+        error = 0.0
+        for held in (fold == k for k in fold.unique()):
+            fitted = design[held] @ (_smoother(design[~held], penalty) @ values[~held])
+            error += float((values[held] - fitted).square().sum())
+        return error
+
+    choice = min(penalties, key=held_out_error) if design.shape[1] > 1 else penalties[0]
+    return _smoother(design, choice)
+
+
+def _deviation(anomalies: Tensor, seasons: Tensor) -> Tensor:
+    """Coefficients of the standard deviation on `seasons`, kept well above zero all year."""
+    size = anomalies.abs()
+    shape = _smoother(seasons, torch.tensor([0, 0.08, 0.08])[: seasons.shape[1]]) @ size
+    shape = shape / shape[0].clamp_min(1e-300)
+    shape[0] = 1
+    shape[1:] *= (LARGEST_SWING / shape[1:].norm(dim=0)).clamp_max(1)
+    return shape * (anomalies / (seasons @ shape)).square().mean(0).sqrt()
+
+
+def is_homogeneous(frames: Frames, variables: int) -> bool:
+    """Whether every cell has the same mean and mean square, to within sampling noise.
+
+    An analysis of variance between folds. Pooling such cells matters: per-cell estimates carry
+    noise that a convolutional network cannot undo.
+    """
+    if not bool(frames.values[0].isfinite().all()):
+        return False
+    fold = frames.fold
+    for values in frames.values.chunk(variables, 1):
+        centre = values.mean()
+        for power in (1, 2):
+            maps = torch.stack(
+                [((values[fold == k] - centre) ** power).mean(0) for k in range(FOLDS)]
+            )
+            maps = (maps - maps.mean(1, keepdim=True)).double()
+            if not FOLDS * maps.mean(0).square().mean() < 5 * maps.var(0).mean():
+                return False
+    return True

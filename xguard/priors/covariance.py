@@ -1,0 +1,72 @@
+"""A spatial covariance as an operator, F Fᵀ with a block-sparse factor F."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+Normal = Callable[[int], Tensor]
+"""Returns fresh standard normal numbers, (members, count)."""
+
+
+class Patches(nn.Module):
+    """Columns of F: `factor` (tiles, size, rank) on the state elements `index` (tiles, size)."""
+
+    def __init__(self, index: Tensor, factor: Tensor) -> None:
+        super().__init__()
+        self.index = nn.Buffer(index)
+        self.factor = nn.Buffer(factor)
+        self.columns = factor.shape[0] * factor.shape[2]
+
+    def project(self, states: Tensor) -> Tensor:
+        """Fᵀ v, from (batch, state) to (batch, columns)."""
+        local = states.T.contiguous()[self.index]
+        return (self.factor.mT @ local).flatten(0, 1).T
+
+    def expand(self, coefficients: Tensor, size: int) -> Tensor:
+        """F c, from (batch, columns) to (batch, size)."""
+        local = self.factor @ coefficients.T.unflatten(0, (len(self.factor), -1))
+        total = local.new_zeros(size, len(coefficients))
+        return total.index_add_(0, self.index.flatten(), local.flatten(0, 1)).T
+
+
+class Covariance(nn.Module):
+    """A sum of patches. `nugget` (state,) is the standard deviation of white noise on top."""
+
+    def __init__(self, patches: Sequence[Patches], nugget: Tensor) -> None:
+        super().__init__()
+        self.patches = list(patches)
+        self.levels = nn.ModuleList(patches)  # so that they move and are saved with this module
+        self.nugget = nn.Buffer(nugget)
+        self.size = len(nugget)
+        self.white = bool(nugget.any())
+
+    @property
+    def cost(self) -> int:
+        """The size of the largest temporary array, per state that the operator is applied to."""
+        return max([self.size, *(level.index.numel() for level in self.patches)])
+
+    def forward(self, states: Tensor) -> Tensor:
+        """The product with `states` (batch, state)."""
+        product = states * self.nugget**2
+        for level in self.patches:
+            product = product + level.expand(level.project(states), self.size)
+        return product
+
+    def sample(self, normal: Normal) -> Tensor:
+        parts = [level.expand(normal(level.columns), self.size) for level in self.patches]
+        if self.white:
+            parts.append(self.nugget * normal(self.size))
+        return sum(parts[1:], parts[0])
+
+    def variance(self) -> Tensor:
+        total = self.nugget**2
+        for level in self.patches:
+            local = torch.linalg.vector_norm(level.factor, dim=-1) ** 2
+            total = total.index_add(0, level.index.flatten(), local.flatten())
+        return total
+
+    def scaled(self, factor: Tensor) -> "Covariance":
+        """The covariance of `factor` (state,) times the variable."""
+        patches = [Patches(p.index, p.factor * factor[p.index][..., None]) for p in self.patches]
+        return Covariance(patches, self.nugget * factor)

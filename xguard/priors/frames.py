@@ -1,0 +1,88 @@
+"""Training data as the priors see it: blocks of time, read a bounded number at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+MEMORY_LIMIT = 2**25  # values of a record held at once
+WORKSPACE = 2**21  # values in one temporary array
+FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Frames in order of time, possibly with gaps.
+
+    `values` is (frames, state) and `phase` (frames, 2), the fraction of the year and of the day.
+    `position` rises by one between consecutive steps of a trajectory and by more elsewhere.
+    """
+
+    values: Tensor
+    phase: Tensor
+    position: Tensor
+    block: Tensor
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+    @property
+    def fold(self) -> Tensor:
+        """Each frame's cross-validation fold. Blocks stay whole, since neighbours are alike."""
+        return self.block.unique(return_inverse=True)[1] % FOLDS
+
+    def where(self, keep: Tensor) -> "Frames":
+        if bool(keep.all()):
+            return self
+        return Frames(self.values[keep], self.phase[keep], self.position[keep], self.block[keep])
+
+    def complete(self, domain: Tensor) -> "Frames":
+        """The frames that have a value everywhere in `domain` (state,)."""
+        whole = [(part.isfinite() | ~domain).all(1) for part in pieces(self.values)]
+        return self.where(torch.cat(whole))
+
+    def ends(self, length: int) -> Tensor:
+        """The last index of every window of `length` consecutive frames."""
+        last = torch.arange(length - 1, max(len(self), length - 1))
+        return last[self.position[last] - self.position[last - length + 1] == length - 1]
+
+    def windows(self, ends: Tensor, length: int) -> Tensor:
+        """The windows that end at `ends`, as (windows, length, state)."""
+        return self.values[ends[:, None] + torch.arange(1 - length, 1)]
+
+    def with_values(self, values: Tensor) -> "Frames":
+        return replace(self, values=values)
+
+
+class Record(Protocol):
+    """A record cut into numbered blocks of consecutive frames. It may not fit in memory."""
+
+    @property
+    def block_lengths(self) -> Sequence[int]: ...
+
+    @property
+    def state_size(self) -> int: ...
+
+    def read(self, blocks: Sequence[int]) -> Frames:
+        """The frames of these blocks, in the record's units, with NaN where unknown."""
+        ...
+
+
+def affordable(record: Record, blocks: Sequence[int], *, turn: int = 0) -> list[int]:
+    """As many of `blocks` as fit in memory, evenly spread. Successive turns cover them all."""
+    longest = max(record.block_lengths)
+    count = max(FOLDS, MEMORY_LIMIT // (longest * record.state_size))
+    if count >= len(blocks):
+        return list(blocks)
+    # Golden-ratio order spreads evenly without falling into step with the seasons.
+    order = sorted(range(len(blocks)), key=lambda i: i * 0.6180339887 % 1)
+    return sorted(blocks[order[(turn * count + i) % len(order)]] for i in range(count))
+
+
+def pieces(rows: Tensor, cost: int | None = None) -> tuple[Tensor, ...]:
+    """`rows` in pieces that fit the workspace, if one row needs `cost` values."""
+    if cost is None:
+        cost = rows.shape[1:].numel()
+    return rows.split(max(1, WORKSPACE // max(1, cost)))

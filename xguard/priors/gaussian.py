@@ -1,0 +1,155 @@
+"""The Gaussian prior: a cycle, plus a vector autoregression with a localised covariance."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from xguard.priors.autoregression import Autoregression, fit_autoregression, memory, shifted
+from xguard.priors.climatology import Climatology, fit_climatology, is_homogeneous
+from xguard.priors.covariance import Covariance, Normal
+from xguard.priors.frames import FOLDS, Frames, pieces
+from xguard.priors.geometry import Geometry
+from xguard.priors.localisation import fit_covariance
+from xguard.priors.prior import Guide, Prior
+
+FEWEST_FRAMES = 20
+EXACT_WINDOW_LIMIT = 4096  # values in a window whose covariance is formed whole
+
+
+class GaussianPrior(Prior):
+    """z_t = Φ (z_{t-order}, ..., z_{t-1}) + q_t, with q_t ~ N(0, Q).
+
+    `correlation` (order, variables) is that of each frame of a history with its last.
+    """
+
+    kind = "gaussian"
+    window = 9
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        climatology: Climatology,
+        dynamics: Autoregression,
+        covariance: Covariance,
+        correlation: Tensor,
+        memory: int,
+    ) -> None:
+        super().__init__()
+        self.geometry, self.climatology = geometry, climatology
+        self.dynamics, self.covariance = dynamics, covariance
+        self.correlation = nn.Buffer(correlation)
+        self.order, self.memory = dynamics.order, memory
+        self._window_covariance: Tensor | None = None
+
+    @property
+    def homogeneous(self) -> bool:
+        return self.dynamics.weights.shape[1] == 1
+
+    def mean(self, history: Tensor, phase: Tensor) -> Tensor:
+        return self.dynamics(history)
+
+    def draw(
+        self, history: Tensor, phase: Tensor, normal: Normal, guide: Guide | None = None
+    ) -> Tensor:
+        frame = self.dynamics(history) + self.covariance.sample(normal)
+        return guide(frame, 1.0) if guide else frame
+
+    def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
+        history = self.covariance.sample(normal)[:, None].repeat(1, self.order, 1)
+        for _ in range(self.memory):
+            history = shifted(history, self.draw(history, phase, normal))
+        return self.ending_in(history, last)
+
+    def ending_in(self, history: Tensor, last: Tensor | None) -> Tensor:
+        """`history` moved to end in `last` where that is known, by regression in each cell."""
+        if last is None:
+            return history
+        gap = (last - history[:, -1]).nan_to_num()[:, None]
+        return history + self.correlation.repeat_interleave(self.geometry.cells, 1) * gap
+
+    def denoise(self, noisy: Tensor, sigma: Tensor, phase: Tensor) -> Tensor:
+        """Exactly C (C + Σ)⁻¹ x, where C is the stationary covariance of a window."""
+        covariance = self.window_covariance()
+        denoised = torch.empty_like(noisy)
+        for levels in sigma.unique(dim=0):
+            rows = (sigma == levels).all(1)
+            variance = levels.double().repeat_interleave(self.geometry.size) ** 2 + 1e-12
+            root = torch.linalg.cholesky(covariance + variance.diag())
+            weights = torch.cholesky_solve(noisy[rows].flatten(1).T.double(), root)
+            denoised[rows] = (weights.T @ covariance).float().view(-1, *noisy.shape[1:])
+        return denoised
+
+    def window_covariance(self) -> Tensor:
+        """The stationary covariance of `window` consecutive frames, for small grids only."""
+        size, frames = self.geometry.size, max(self.window, self.order)
+        if size * frames > EXACT_WINDOW_LIMIT:
+            raise ValueError(
+                f"The Gaussian prior denoises windows of at most {EXACT_WINDOW_LIMIT} values, and "
+                f"this one has {size * frames}. Use the default method, or a diffusion prior."
+            )
+        if self._window_covariance is None:
+            basis = torch.eye(size * frames, device=self.geometry.points.device)
+            windows = basis.view(-1, frames, size)
+            step = shifted(windows, self.dynamics(windows[:, -self.order :])).flatten(1).T.double()
+            total = torch.zeros_like(step)
+            total[-size:, -size:] = self.covariance(basis[:size, :size])
+            for _ in range((4 * self.memory + frames).bit_length()):  # each pass doubles the terms
+                total, step = total + step @ total @ step.T, step @ step
+            kept = size * self.window
+            self._window_covariance = total[-kept:, -kept:]
+        return self._window_covariance
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the labels of a record say about it. See `Geometry` for the first three."""
+
+    shape: tuple[int, int]
+    periodic: tuple[bool, bool]
+    points: Tensor
+    annual: bool  # whether there is a seasonal cycle
+    daily: int  # harmonics of the day that the time step resolves
+
+
+def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> GaussianPrior:
+    """Fit to `frames` in the record's units. Frames with holes in the domain are left out."""
+    domain = torch.stack([part.isfinite().any(0) for part in pieces(frames.values)]).any(0)
+    offered, frames = len(frames), frames.complete(domain)
+    length = (order or 1) + 1
+    usable = frames.ends(length)
+    if len(usable) + length - 1 < FEWEST_FRAMES or len(frames.fold[usable].unique()) < FOLDS - 1:
+        raise ValueError(
+            f"The record is too short to fit a prior: {len(frames)} of its {offered} frames are "
+            f"free of holes, and they form {len(usable)} runs of {length} consecutive steps. Give "
+            f"at least {FEWEST_FRAMES} consecutive complete frames, or pass a fitted model=."
+        )
+
+    variables = len(domain) // len(layout.points)
+    wraps = all(w or size == 1 for w, size in zip(layout.periodic, layout.shape, strict=True))
+    homogeneous = wraps and is_homogeneous(frames, variables)
+    climatology = fit_climatology(
+        frames, variables, annual=layout.annual, daily=layout.daily, homogeneous=homogeneous
+    )
+    active = (climatology.deviation[0] > 0).view(variables, -1)
+    if not bool(active.any()):
+        raise ValueError("Nothing in the record changes with time. Give one that varies.")
+    geometry = Geometry(layout.shape, layout.periodic, layout.points, active)
+
+    frames = climatology.standardise(frames)
+    dynamics, optimism = fit_autoregression(frames, geometry, order=order, homogeneous=homogeneous)
+    ends = frames.ends(dynamics.order + 1)
+    residuals = torch.empty(len(ends), geometry.size)
+    for rows in pieces(torch.arange(len(ends)), dynamics.order * geometry.size):
+        windows = frames.windows(ends[rows], dynamics.order + 1)
+        residuals[rows] = windows[:, -1] - dynamics(windows[:, :-1])
+    residuals *= optimism.repeat_interleave(geometry.cells)
+    starts = frames.windows(ends[:: max(1, len(ends) // 24)], dynamics.order)
+    series = starts.unflatten(2, active.shape).permute(1, 2, 0, 3).flatten(2)
+    correlation = torch.cosine_similarity(series, series[-1:], dim=2)
+    correlation[-1] = 1
+    fold = frames.fold[ends]
+    del frames  # as large as the residuals, and no longer needed
+    covariance = fit_covariance(residuals, fold, geometry)
+    remembered = memory(dynamics, starts[::4])
+    return GaussianPrior(geometry, climatology, dynamics, covariance, correlation, remembered)

@@ -1,0 +1,94 @@
+"""Estimate a non-stationary covariance from few samples, by tapering it with distance."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from xguard.priors.covariance import Covariance, Patches
+from xguard.priors.frames import pieces
+from xguard.priors.geometry import Geometry
+from xguard.priors.tiling import Tiling, tile
+
+DENSE_LIMIT = 2048  # state elements up to which the tapered covariance is kept whole
+LEVEL_LIMIT = 2**24  # values in one level of patches
+NUGGETS = (1e-6, 1e-4, 1e-3, 1e-2, 0.1, 0.5)
+
+
+def fit_covariance(samples: Tensor, fold: Tensor, geometry: Geometry) -> Covariance:
+    """The tapered second moment of `samples` (samples, state).
+
+    The taper's length and the share of white noise maximise the likelihood of held-out folds. A
+    large grid keeps the leading patterns of overlapping tiles, at up to three scales.
+    """
+    variance = sum(part.double().square().sum(0) for part in pieces(samples)) / len(samples)
+    deviation = torch.as_tensor(variance).sqrt().clamp_min(1e-7).float() * geometry.active.flatten()
+    length, nugget = _cross_validate(samples, deviation, fold, geometry)
+    inside = geometry.active.flatten().nonzero()[:, 0]
+    if len(inside) <= DENSE_LIMIT:
+        parts = (part[:, inside].double() / deviation[inside] for part in pieces(samples))
+        correlation = torch.as_tensor(sum(part.T @ part for part in parts)) / len(samples)
+        tapered = _regularise(correlation, _distances(geometry, inside), length, nugget)
+        factor = torch.linalg.cholesky(tapered).float()
+        whole = Patches(inside[None], factor[None])
+        return Covariance([whole], torch.zeros(geometry.size)).scaled(deviation)
+
+    remainder = samples[:: math.ceil(len(samples) / 1024)] / deviation.clamp_min(1e-7)
+    remainder *= math.sqrt((1 - nugget) / len(remainder))
+    levels: list[Patches] = []
+    while len(levels) < 3 and (not levels or length > 2 * geometry.spacing):
+        level, remainder = _leading_patterns(remainder, tile(geometry, length))
+        levels.append(level)
+        length = min(length, geometry.extent) / 4
+    explained = Covariance(levels, torch.zeros(geometry.size)).variance()
+    return Covariance(levels, (1 - explained).clamp_min(nugget).sqrt()).scaled(deviation)
+
+
+def _distances(geometry: Geometry, elements: Tensor) -> Tensor:
+    points = geometry.points[elements % geometry.cells].double()
+    return torch.cdist(points, points)
+
+
+def _regularise(correlation: Tensor, distances: Tensor, length: float, nugget: float) -> Tensor:
+    tapered = (1 - nugget) * correlation * torch.exp(-0.5 * (distances / length) ** 2)
+    tapered.diagonal().add_(nugget)
+    return tapered
+
+
+def _cross_validate(
+    samples: Tensor, deviation: Tensor, fold: Tensor, geometry: Geometry
+) -> tuple[float, float]:
+    """The best length and nugget, judged on a few hundred scattered state elements."""
+    probe = geometry.elements(geometry.some_cells(max(16, 256 // geometry.variables)))
+    probe = probe[deviation[probe] > 0]
+    distances, values = _distances(geometry, probe), samples[:, probe].double() / deviation[probe]
+    folds = [values[fold == k] for k in fold.unique()]
+    held = torch.stack([part.T @ part for part in folds])
+    counts = torch.tensor([len(part) for part in folds], dtype=torch.float64)
+    rest = (held.sum(0) - held) / (len(samples) - counts)[:, None, None]
+
+    def surprise(choice: tuple[float, float]) -> float:
+        total = 0.0
+        for others, own, count in zip(rest, held, counts, strict=True):
+            root = torch.linalg.cholesky(_regularise(others, distances, *choice))
+            misfit = (torch.cholesky_inverse(root) * own).sum()
+            total += float(misfit + 2 * count * root.diagonal().log().sum())
+        return total
+
+    return min(((a, b) for a in geometry.lengths(1.5) for b in NUGGETS), key=surprise)
+
+
+def _leading_patterns(samples: Tensor, tiling: Tiling) -> tuple[Patches, Tensor]:
+    """Each tile's leading patterns, by subspace iteration, and the samples without them."""
+    tiles, size = tiling.index.shape
+    rank = min(len(samples), size, 64, max(8, LEVEL_LIMIT // (tiles * size)))
+    start = torch.randn(len(samples), rank, generator=torch.Generator().manual_seed(0))
+    factor, by_element = torch.empty(tiles, size, rank), samples.T.contiguous()
+    remainder = by_element.clone()
+    for j, (index, weight) in enumerate(zip(tiling.index, tiling.weight, strict=True)):
+        local, basis = by_element[index].mul_(weight[:, None]), start
+        for _ in range(2):
+            basis = torch.linalg.qr(local.T @ (local @ basis)).Q
+        factor[j] = local @ basis
+        remainder.index_add_(0, index, (weight[:, None] * factor[j]) @ basis.T, alpha=-1)
+    return Patches(tiling.index, factor), remainder.T

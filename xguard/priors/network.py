@@ -1,0 +1,96 @@
+"""The convolutional network behind every learned part of a prior."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Gated blocks are quadratic in their input, so one wild value must not reach them.
+INPUT_LIMIT = 8.0
+
+
+class Convolution(nn.Conv2d):
+    """A size-keeping convolution that wraps periodic axes and pads the others with zeros."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        shape: tuple[int, int],
+        periodic: tuple[bool, bool],
+        *,
+        radius: int,
+        dilation: int = 1,
+    ) -> None:
+        gy, gx = (max(1, min(dilation, size // 2)) for size in shape)
+        ry, rx = (min(radius, size // 2) for size in shape)
+        py, px = ry * gy, rx * gx
+        super().__init__(
+            inputs,
+            outputs,
+            (2 * ry + 1, 2 * rx + 1),
+            dilation=(gy, gx),
+            padding=(0 if periodic[0] else py, 0 if periodic[1] else px),
+        )
+        self.wraps = [
+            (axis, pad) for axis, pad in ((-2, py), (-1, px)) if periodic[axis] and pad > 0
+        ]
+
+    def forward(self, input: Tensor) -> Tensor:
+        for axis, pad in self.wraps:
+            pieces = [input.narrow(axis, -pad, pad), input, input.narrow(axis, 0, pad)]
+            input = torch.cat(pieces, axis)
+        return super().forward(input.contiguous(memory_format=torch.channels_last))
+
+
+class Network(nn.Module):
+    """Wide linear filters in and out, with gated residual blocks `silu(u) * v` between.
+
+    Maps fields (batch, inputs, *shape) and numbers (batch, conditions) to fields
+    (batch, outputs, *shape). A line is a grid with one row. An untrained network returns zero,
+    so a prior starts as its Gaussian base.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        conditions: int,
+        shape: tuple[int, int],
+        periodic: tuple[bool, bool],
+        *,
+        width: int,
+        depth: int,
+    ) -> None:
+        super().__init__()
+        line = min(shape) == 1
+        radius = 12 if line else 2
+        self.first = Convolution(inputs, width, shape, periodic, radius=radius)
+        # On a map, wide filters cost too much, so the blocks dilate to see as far.
+        self.gates = nn.ModuleList(
+            Convolution(
+                width, 2 * width, shape, periodic, radius=1, dilation=1 if line else 2 ** (i % 4)
+            )
+            for i in range(depth)
+        )
+        self.mixes = nn.ModuleList(nn.Conv2d(width, width, 1) for _ in range(depth))
+        self.last = Convolution(width, outputs, shape, periodic, radius=radius)
+        for parameter in self.last.parameters():
+            nn.init.zeros_(parameter)
+        self.embedding = (
+            nn.Sequential(
+                nn.Linear(conditions, width), nn.SiLU(), nn.Linear(width, 2 * width * depth)
+            )
+            if conditions
+            else None
+        )
+
+    def forward(self, fields: Tensor, conditions: Tensor) -> Tensor:
+        hidden = self.first(fields.clamp(-INPUT_LIMIT, INPUT_LIMIT))
+        shifts = None
+        if self.embedding is not None:
+            shifts = self.embedding(conditions)[..., None, None].chunk(len(self.gates), 1)
+        for i, (gate, mix) in enumerate(zip(self.gates, self.mixes, strict=True)):
+            both = gate(hidden) if shifts is None else gate(hidden) + shifts[i]
+            u, v = both.chunk(2, 1)
+            hidden = hidden + mix(F.silu(u) * v)
+        return self.last(hidden)

@@ -1,0 +1,51 @@
+"""What every prior gives the samplers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from xguard.priors.climatology import Climatology
+from xguard.priors.covariance import Covariance, Normal
+from xguard.priors.geometry import Geometry
+
+Guide = Callable[[Tensor, float], Tensor]
+"""Turns a draw from N(m, v Q), given with v, into a draw conditioned on observations."""
+
+
+class Prior(nn.Module, ABC):
+    """A Markov process of standardised anomalies.
+
+    Histories are (members, order, state), oldest first. `phase` (1, 2) is the fraction of the year
+    and of the day at the frame being made.
+    """
+
+    kind: str
+    geometry: Geometry
+    climatology: Climatology
+    covariance: Covariance  # Q, of the next frame about its mean
+    order: int  # frames of history
+    memory: int  # steps after which the start is forgotten
+    window: int  # frames that `denoise` takes
+
+    @abstractmethod
+    def mean(self, history: Tensor, phase: Tensor) -> Tensor:
+        """The mean of the next frame."""
+
+    @abstractmethod
+    def draw(
+        self, history: Tensor, phase: Tensor, normal: Normal, guide: Guide | None = None
+    ) -> Tensor:
+        """A sample of the next frame, given the observations that `guide` stands for."""
+
+    @abstractmethod
+    def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
+        """A history drawn from this season's climate, ending in `last` where that is not NaN."""
+
+    @abstractmethod
+    def denoise(self, noisy: Tensor, sigma: Tensor, phase: Tensor) -> Tensor:
+        """E[x | x + sigma ε] for windows (members, window, state) and white noise ε.
+
+        `sigma` (members, window) is each frame's own noise level; zero means known. `phase` is
+        that of the last frame.
+        """

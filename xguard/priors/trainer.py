@@ -1,0 +1,174 @@
+"""Train one network within a budget, keeping the weights that do best on held-out data."""
+
+import math
+import time
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_optimizer import SOAP
+from torch import Tensor, nn
+
+from xguard.priors.feed import Feed
+
+LEARNING_RATE = 3e-3
+WARM_UP = 50  # steps
+PATIENCE = 600  # steps without a gain, beyond the number that the last gain took
+SMALLEST_GAIN = 1e-3  # in log error; less than this is not worth leaving the Gaussian estimate for
+
+Objective = Callable[[Tensor, Tensor, np.random.Generator], Tensor]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Training stops when either runs out."""
+
+    seconds: float = math.inf
+    steps: float = math.inf
+
+    def used(self, seconds: float, steps: int) -> float:
+        """The fraction spent."""
+        if min(self.seconds, self.steps) <= 0:
+            return 1.0
+        return min(1.0, max(seconds / self.seconds, steps / self.steps))
+
+
+class Trainer:
+    """SOAP on the log of the mean squared error, with the rate decaying to zero over the budget.
+
+    What is validated, and kept, is a running average of the weights. Every batch depends only on
+    `key` and the step, so a resumed run repeats an uninterrupted one.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        objective: Objective,
+        feed: Feed,
+        *,
+        length: int,
+        variables: int,
+        key: tuple[int, int],
+    ) -> None:
+        self.network, self.objective, self.feed = network, objective, feed
+        self.length, self.variables, self.key = length, variables, key
+        self.weights = list(network.parameters())
+        self.optimiser = SOAP(
+            self.weights,
+            lr=LEARNING_RATE,
+            betas=(0.95, 0.99),
+            weight_decay=0,
+            precondition_frequency=40,
+            max_precondition_dim=512,
+        )
+        self.average, self.best = self._copy(), self._copy()
+        self.step, self.seconds = 0, 0.0
+        self.curve: list[tuple[int, float]] = []  # steps, and the held-out log error after them
+        self.best_at = 0  # index into the curve
+
+    @property
+    def stalled(self) -> bool:
+        return bool(self.curve) and self.curve[-1][0] >= 2 * self.curve[self.best_at][0] + PATIENCE
+
+    @property
+    def relative_error(self) -> float:
+        """The best held-out RMSE, over that of the untrained network."""
+        return math.exp((self.curve[self.best_at][1] - self.curve[0][1]) / 2) if self.curve else 1.0
+
+    def run(self, budget: Budget, carry_on: Callable[[], bool]) -> None:
+        """Train until the budget is spent, validation stalls, or `carry_on` says no."""
+        if not self.curve:
+            self.validate()
+        while (used := budget.used(self.seconds, self.step)) < 1 and not self.stalled:
+            began = time.perf_counter()
+            self._update(LEARNING_RATE * min(1, (self.step + 1) / WARM_UP) * (1 - used))
+            if self.step - self.curve[-1][0] >= min(max(25, self.step // 10), 1000):
+                self.validate()
+            self.seconds += time.perf_counter() - began
+            if not carry_on():
+                break
+
+    def keep_best(self) -> None:
+        if self.curve and self.curve[-1][0] < self.step:
+            self.validate()
+        self._assign(self.best)
+
+    def _update(self, rate: float) -> None:
+        rng = np.random.default_rng([*self.key, self.step + 1])
+        self.optimiser.param_groups[0]["lr"] = rate
+        self.optimiser.zero_grad()
+        with torch.enable_grad():
+            errors = self.objective(*self.feed.random(self.length, self.step, rng), rng)
+            self._log_error(self._mean_squares(errors)).backward()
+        if bool(nn.utils.clip_grad_norm_(self.weights, 1.0).isfinite()):
+            self.optimiser.step()
+        self.step += 1
+        for average, weight in zip(self.average, self.weights, strict=True):
+            average.lerp_(weight.detach(), max(0.01, 10 / (self.step + 9)))
+
+    @torch.no_grad()
+    def validate(self) -> None:
+        current, rng = self._copy(), np.random.default_rng([*self.key, 0])
+        self._assign(self.average)
+        try:
+            batches = self.feed.sweep(self.feed.held_out, self.length, 24 * self.feed.batch)
+            squares = [self._mean_squares(self.objective(*batch, rng)) for batch in batches]
+        finally:
+            self._assign(current)
+        score = float(self._log_error(torch.cat(squares)))
+        self.curve.append((self.step, score))
+        if score < min(self.curve[self.best_at][1], self.curve[0][1] - SMALLEST_GAIN):
+            self.best, self.best_at = deepcopy(self.average), len(self.curve) - 1
+
+    def _mean_squares(self, errors: Tensor) -> Tensor:
+        return errors.unflatten(-1, (self.variables, -1)).square().mean((1, 3))
+
+    @staticmethod
+    def _log_error(mean_squares: Tensor) -> Tensor:
+        """The log keeps gradients alive at high precision, and weighs variables alike."""
+        return (mean_squares.mean(0) + 1e-14).log().mean()
+
+    def _copy(self) -> list[Tensor]:
+        return [weight.detach().clone() for weight in self.weights]
+
+    @torch.no_grad()
+    def _assign(self, values: list[Tensor]) -> None:
+        for weight, value in zip(self.weights, values, strict=True):
+            weight.copy_(value)
+
+    def state(self) -> dict[str, Any]:
+        """A snapshot of everything that `restore` needs."""
+        return deepcopy(
+            {
+                "weights": self._copy(),
+                "average": self.average,
+                "best": self.best,
+                "optimiser": [self.optimiser.state[weight] for weight in self.weights],
+                "optimiser_step": self.optimiser.param_groups[0].get("step", 0),
+                "step": self.step,
+                "seconds": self.seconds,
+                "curve": self.curve,
+                "best_at": self.best_at,
+            }
+        )
+
+    def restore(self, state: dict[str, Any]) -> None:
+        state = _moved(state, self.feed.device)
+        self._assign(state["weights"])
+        self.average, self.best = state["average"], state["best"]
+        self.optimiser.state.update(zip(self.weights, state["optimiser"], strict=True))
+        self.optimiser.param_groups[0]["step"] = state["optimiser_step"]
+        self.step, self.seconds, self.best_at = state["step"], state["seconds"], state["best_at"]
+        self.curve = [(step, score) for step, score in state["curve"]]
+
+
+def _moved(node: Any, device: torch.device) -> Any:
+    """A copy of a nest of dicts and lists, with its tensors on `device`."""
+    if isinstance(node, Tensor):
+        return node.to(device, copy=True)
+    if isinstance(node, dict):
+        return {key: _moved(value, device) for key, value in node.items()}
+    return [_moved(item, device) for item in node] if isinstance(node, list) else node

@@ -1,0 +1,178 @@
+"""Fit a diffusion prior: the Gaussian base, then its three networks in turn."""
+
+import hashlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from xguard.priors import calibration, storage
+from xguard.priors.band import sufficient_shape
+from xguard.priors.checkpoint import read_checkpoint, write_checkpoint
+from xguard.priors.diffusion import Architecture, DiffusionPrior
+from xguard.priors.feed import Feed, split, spread
+from xguard.priors.frames import Record, affordable
+from xguard.priors.gaussian import Layout, fit_gaussian
+from xguard.priors.objectives import joint_error, mean_error, residual_error
+from xguard.priors.trainer import Budget, Objective, Trainer
+
+# Of the budget. What a stage leaves, having stalled, goes to the later ones.
+SHARES = {"mean": 0.7, "residual": 0.15, "joint": 0.15}
+CHECKPOINT_SECONDS = 30
+
+Progress = Callable[[float, str, float], None]
+"""Told the fraction of the budget spent, the stage, and its held-out RMSE over the Gaussian's."""
+
+
+@torch.no_grad()
+def fit_diffusion(
+    record: Record,
+    layout: Layout,
+    *,
+    order: int | None,
+    architecture: Architecture,
+    budget: Budget,
+    seed: int,
+    device: torch.device,
+    checkpoint: Path | None,
+    progress: Progress,
+) -> tuple[DiffusionPrior, dict[str, Any]]:
+    """The prior, on the CPU, and a report. Ctrl-C ends training and keeps the best so far."""
+    # The base never sees the held-out blocks, so that they judge it and the networks alike.
+    frames = record.read(affordable(record, split(record)[0]))
+    identity = {
+        "data": hashlib.sha256(frames.values.numpy().data).hexdigest(),
+        "history": order,
+        "periodic": list(layout.periodic),
+        "architecture": asdict(architecture),
+        "seed": seed,
+    }
+    if checkpoint and checkpoint.exists():
+        states = read_checkpoint(checkpoint, identity)
+    else:
+        # The networks correct this very base, so a checkpoint keeps it instead of refitting it.
+        fitted = fit_gaussian(frames, layout, order)
+        states = {"base": {"header": storage.describe(fitted), "tensors": fitted.state_dict()}}
+    base = storage.rebuild_gaussian(**states["base"])
+    del frames
+    points = 2**12 if device.type == "cpu" else 2**17
+    batch = min(max(points // base.geometry.cells, 4), 128)
+    feed = Feed(record, deepcopy(base.climatology), device, batch)  # the copy stays on the CPU
+    longest = max(base.order + 1, architecture.window)
+    if not (len(feed.held_out.ends(longest)) and len(feed.training().ends(longest))):
+        raise ValueError(
+            f"The record is too short for a diffusion prior: its {sum(record.block_lengths)} "
+            f"frames leave no run of {longest} complete ones both to train and to validate on. "
+            'Give a longer record, or use kind="gaussian".'
+        )
+
+    probe = feed.training().values[spread(torch.arange(len(feed.training())), 16 * batch)]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed ^ (seed >> 32))
+        prior = DiffusionPrior(base, architecture, sufficient_shape(probe, base.geometry))
+    prior.to(device)
+    calibration.measure_scales(prior, feed)
+
+    def save() -> None:
+        if checkpoint:
+            write_checkpoint(checkpoint, identity, states)
+
+    stages = _Stages(feed, base.geometry.variables, budget, seed, states, save, progress)
+    with stages.interruptible():
+        stages.train("mean", prior.correction, partial(mean_error, prior), prior.order + 1)
+        optimism = calibration.fit_residual_covariance(prior, feed)
+        stages.train("residual", prior.residual, partial(residual_error, prior), prior.order + 1)
+        stages.train("joint", prior.joint, partial(joint_error, prior), prior.window)
+
+        if stages.report["residual"]["relative_error"] < 1:
+            prior.levels = calibration.useful_levels(prior, feed, optimism)
+        prior.set_covariance(prior.covariance.scaled(optimism))
+        prior.set_covariance(prior.covariance.scaled(calibration.spread_factor(prior, feed)))
+    report = {"seed": seed, "interrupted": stages.interrupted, "stages": stages.report}
+    return prior.cpu().requires_grad_(False), report
+
+
+class _Stages:
+    """Shares the budget between the networks, and keeps their `states` current for `write`."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        variables: int,
+        budget: Budget,
+        seed: int,
+        states: dict[str, Any],
+        write: Callable[[], None],
+        progress: Progress,
+    ) -> None:
+        self.feed, self.budget, self.seed, self.progress = feed, budget, seed, progress
+        self.variables, self.states, self.write = variables, states, write
+        self.report: dict[str, Any] = {}
+        self.interrupted = False
+        self.saved_at = time.monotonic()
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Ctrl-C ends training after the current step, never within it. A second one aborts."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def request_stop(*_: object) -> None:
+            if self.interrupted:
+                raise KeyboardInterrupt
+            self.interrupted = True
+
+        previous = signal.signal(signal.SIGINT, request_stop)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+    def train(self, name: str, network: nn.Module, objective: Objective, length: int) -> None:
+        names = list(SHARES)
+        key = (self.seed, names.index(name))
+        trainer = Trainer(
+            network, objective, self.feed, length=length, variables=self.variables, key=key
+        )
+        if name in self.states:
+            trainer.restore(self.states[name])
+        seconds = sum(stage["seconds"] for stage in self.report.values())
+        steps = sum(stage["steps"] for stage in self.report.values())
+        share = SHARES[name] / sum(SHARES[later] for later in names[key[1] :])
+        own = Budget(share * (self.budget.seconds - seconds), share * (self.budget.steps - steps))
+
+        def save() -> None:
+            if name == "mean":  # the residual is about the mean, so its training is now void
+                self.states.pop("residual", None)
+            self.states[name], self.saved_at = trainer.state(), time.monotonic()
+            self.write()
+
+        def carry_on() -> bool:
+            used = self.budget.used(seconds + trainer.seconds, steps + trainer.step)
+            self.progress(used, name, trainer.relative_error)
+            if time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
+                save()
+            return not self.interrupted
+
+        resumed_at = trainer.step
+        if not self.interrupted:
+            trainer.run(own, carry_on)
+        if trainer.step > resumed_at:
+            save()
+        trainer.keep_best()
+        self.report[name] = {
+            "steps": trainer.step,
+            "seconds": trainer.seconds,
+            "relative_error": trainer.relative_error,
+            "curve": trainer.curve,
+        }

@@ -1,0 +1,1 @@
+"""Ways to roll a prior forward under observations. Arrays only, in standardised anomalies."""

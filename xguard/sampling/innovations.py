@@ -1,0 +1,44 @@
+"""Estimate the error of observations that came without one, from how far forecasts miss them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from xguard.priors.covariance import Covariance
+from xguard.sampling.conditioning import Observed
+from xguard.sampling.measurement import Measurement
+
+CANDIDATES = torch.logspace(-6, 0.5, 40, dtype=torch.float64)  # of the climate's variance
+RETENTION = 0.95  # per frame; the wide misses of a cold start must fade
+MOST_USED = 256  # observations of one variable in one frame
+
+
+def estimate_errors(
+    measurement: Measurement,
+    forecast: Tensor,
+    covariances: Sequence[Covariance],
+    evidence: dict[int, Tensor],
+) -> tuple[Measurement, dict[int, Tensor]]:
+    """Fill in the unknown variances with their posterior mean, one for each variable.
+
+    `forecast` (members, state) has the sum of `covariances`. `evidence` is the log likelihood of
+    each candidate so far, and is returned with this frame added.
+    """
+    variance, evidence = measurement.variance.clone(), dict(evidence)
+    candidates = CANDIDATES.to(variance.device)
+    for variable in measurement.unknown[measurement.unknown >= 0].unique().tolist():
+        rows = measurement.unknown == variable
+        stride = -(-int(rows.sum()) // MOST_USED)
+        sample = measurement.where(rows & (rows.cumsum(0) % stride == 0))
+        unit = sample.variance.double().sqrt()
+        expected = sum(Observed(sample, c).matrix for c in covariances) / unit / unit[:, None]
+        spectrum, directions = torch.linalg.eigh(expected)
+        misses = ((sample.values - sample(forecast)).mean(0) / unit) @ directions
+        total = spectrum.clamp_min(0) + candidates[:, None]
+        likelihood = -0.5 * (total.log() + misses**2 / total).sum(1)
+        evidence[variable] = RETENTION * evidence.get(variable, 0) + likelihood
+        variance[rows] *= evidence[variable].softmax(0) @ candidates
+    given = torch.full_like(measurement.unknown, -1)
+    return replace(measurement, variance=variance, unknown=given), evidence

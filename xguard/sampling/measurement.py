@@ -1,0 +1,75 @@
+"""Observations of one frame: y = A x + e, with a sparse A and independent errors."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A has `weights` at (`rows`, `columns`), and `size` columns.
+
+    `values` is (1 or members, count) and `variance` (count,). Where `unknown` (count,) holds a
+    variable's number and not -1, the variance is only the unit in which to estimate it.
+    """
+
+    rows: Tensor
+    columns: Tensor
+    weights: Tensor
+    size: int
+    values: Tensor
+    variance: Tensor
+    unknown: Tensor
+
+    @classmethod
+    def of_elements(cls, elements: Tensor, frame: Tensor, variance: Tensor) -> "Measurement":
+        """These elements of `frame` (1 or members, state), whose errors have `variance` (state,)."""
+        rows = torch.arange(len(elements), device=elements.device)
+        ones = torch.ones(len(elements), device=elements.device)
+        given = torch.full_like(rows, -1)
+        return cls(
+            rows, elements, ones, len(variance), frame[:, elements], variance[elements], given
+        )
+
+    def __len__(self) -> int:
+        return len(self.variance)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        """A x, from (batch, state) to (batch, count). Differentiable."""
+        terms = states[:, self.columns] * self.weights
+        return terms.new_zeros(len(states), len(self)).index_add(1, self.rows, terms)
+
+    def adjoint(self, values: Tensor) -> Tensor:
+        """Aᵀ v, from (batch, count) to (batch, state)."""
+        terms = values.to(self.weights)[:, self.rows] * self.weights
+        return terms.new_zeros(len(values), self.size).index_add(1, self.columns, terms)
+
+    def where(self, keep: Tensor) -> "Measurement":
+        """The observations for which `keep` (count,) is True."""
+        entries = keep[self.rows]
+        return Measurement(
+            (keep.cumsum(0) - 1)[self.rows[entries]],
+            self.columns[entries],
+            self.weights[entries],
+            self.size,
+            self.values[:, keep],
+            self.variance[keep],
+            self.unknown[keep],
+        )
+
+    def of_scaled(self, factor: Tensor) -> "Measurement":
+        """The same observations as a measurement of z, where x = factor * z."""
+        return replace(self, weights=self.weights * factor[self.columns])
+
+    def __add__(self, other: "Measurement") -> "Measurement":
+        members = max(len(self.values), len(other.values))
+        return Measurement(
+            torch.cat([self.rows, other.rows + len(self)]),
+            torch.cat([self.columns, other.columns]),
+            torch.cat([self.weights, other.weights]),
+            self.size,
+            torch.cat([part.values.expand(members, -1) for part in (self, other)], 1),
+            torch.cat([self.variance, other.variance]),
+            torch.cat([self.unknown, other.unknown]),
+        )

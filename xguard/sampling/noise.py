@@ -1,0 +1,53 @@
+"""Random numbers that depend on what they are for, and not on the order of the work."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xguard.priors.covariance import Normal
+
+
+class Purpose(IntEnum):
+    START = 1
+    TRANSITION = 2
+    OBSERVATION = 3
+    UPDATE = 4
+    BACKGROUND = 5
+    LOCALISATION = 6
+
+
+def stream_key(trajectory: object, member: object) -> int:
+    """64 bits that stand for a pair of labels."""
+    text = f"{trajectory}\0{member}".encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Counter-based normal numbers for the members with these `stream_key`s."""
+
+    seed: int
+    members: Sequence[int]
+    device: torch.device
+
+    def at(self, time: int, purpose: Purpose) -> Normal:
+        counter = np.array([0, 0, purpose, time % 2**64], np.uint64)
+        generators = [
+            np.random.Generator(
+                np.random.Philox(counter=counter, key=np.array([self.seed, member], np.uint64))
+            )
+            for member in self.members
+        ]
+
+        def normal(count: int) -> Tensor:
+            values = np.empty((len(generators), count), np.float32)
+            for row, generator in zip(values, generators, strict=True):
+                generator.standard_normal(dtype=np.float32, out=row)
+            return torch.from_numpy(values).to(self.device)
+
+        return normal
