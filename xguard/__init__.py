@@ -1,4 +1,4 @@
-"""Ensemble forecasting and data assimilation with diffusion models, as `.guard` on xarray objects."""
+"""Ensemble forecasting and data assimilation with diffusion models, as xarray's `.guard`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

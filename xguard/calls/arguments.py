@@ -13,7 +13,11 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 
 def positive_number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 < float(value) < math.inf
+    ):
         raise ValueError(f"{name}={value!r}: give a positive, finite number.")
     return float(value)
 

@@ -68,7 +68,7 @@ def assimilate(
     background_error = None if switched else positive_number("background", background)
     lag = None if lag is None else whole_number("lag", lag, 0)
     given = catalogue.resolve(model, ds)
-    gridded = Gridded(ds, given and given.signature)
+    gridded = Gridded(ds, given.signature if given else None)
     options = Options.of(gridded, members, seed, chunks, device)
 
     reports = None if obs is None else gather(gridded, open_sources(obs), match or {}, error)

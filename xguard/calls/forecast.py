@@ -42,7 +42,7 @@ def forecast(
         An ensemble with the dimensions (realization, [trajectory], time, *space).
     """
     given = catalogue.resolve(model, ds)
-    gridded = Gridded(ds, given and given.signature)
+    gridded = Gridded(ds, given.signature if given else None)
     options = Options.of(gridded, members, seed, chunks, device)
     last = int(gridded.steps[-1])
     steps = last + 1 + np.arange(gridded.clock.steps_in(lead))

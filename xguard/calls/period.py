@@ -22,8 +22,8 @@ def requested_steps(time: Any, clock: Clock, labelled: np.ndarray) -> np.ndarray
     if not 0 <= last - first < MOST_STEPS:
         raise ValueError(
             f"The period from {clock.text(first)} to {clock.text(last)} holds "
-            f"{max(0, last - first + 1)} of the grid's steps. Give time= as a slice from an earlier "
-            f"to a later time, with under {MOST_STEPS} steps."
+            f"{max(0, last - first + 1)} of the grid's steps. Give time= as a slice from an "
+            f"earlier to a later time, with under {MOST_STEPS} steps."
         )
     return np.arange(first, last + 1)
 

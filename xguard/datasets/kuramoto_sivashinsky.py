@@ -12,7 +12,7 @@ WAVES = 10
 
 
 def integrate(start: np.ndarray, frames: int, *, skip: int = 0, substeps: int = 4) -> np.ndarray:
-    """The `frames` frames that follow `start` (..., points) and `skip` more: (..., frames, points)."""
+    """The path (..., frames, points) from `start` (..., points), after `skip` dropped frames."""
     k = 2 * np.pi * fft.rfftfreq(start.shape[-1], LENGTH / start.shape[-1])
 
     def advection(modes: np.ndarray) -> np.ndarray:

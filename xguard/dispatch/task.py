@@ -47,15 +47,16 @@ def sample_block(
             state = method.advance(prior, state, steps, noise)
             if not bool(state.history.isfinite().all()):
                 raise FloatingPointError(
-                    f"The sampler produced NaN or infinity at step {run.steps[row] - run.first + 1} "
-                    "of the period. Check the start and the observations for wild values or wrong "
-                    "units; if they are sound, use the default method or train the model longer."
+                    f"The sampler produced NaN or infinity at step "
+                    f"{run.steps[row] - run.first + 1} of the period. Check the start and the "
+                    "observations for wild values or wrong units. If they are sound, use the "
+                    "default method or train the model for longer."
                 )
             wanted = max(0, run.steps[rows[-1]] + 1 - run.first)  # bridging frames are not
             state = replace(state, frames=state.frames[max(0, len(state.frames) - wanted) :])
         state = _moved(state, CPU)
 
-    rows_out = np.flatnonzero((run.steps >= run.first) & (run.steps < stop))
+    rows_out = np.flatnonzero((run.steps >= run.first) & (run.steps < stop)).tolist()
     block = np.empty((len(members), len(rows_out), prior.geometry.size), settings.dtype)
     for column, row in enumerate(rows_out):
         block[:, column] = _decode(state.frames[column], run, row, settings.climatology)

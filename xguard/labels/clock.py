@@ -168,7 +168,7 @@ def _timestamp(label: Any) -> pd.Timestamp:
 
 
 def find_clock(labels: np.ndarray, step: float | None = None) -> tuple[Clock, np.ndarray]:
-    """The lattice that `labels` lie on, and their indices. `step` is the model's, if there is one."""
+    """The lattice that `labels` lie on, and their indices. `step` is the model's, if any."""
     if not labels.size:
         raise ValueError("The time axis is empty. Check the selection that made this dataset.")
     calendar, numbers = calendar_of(labels), to_numbers(labels)

@@ -120,8 +120,8 @@ def place(ds: xr.Dataset, axes: Axes) -> Placement:
         values = ds[name].values
         if values.dtype.kind not in "fiu" or not np.isfinite(values).all():
             raise ValueError(
-                f"The space coordinate {name!r} holds {values[:3].tolist()}..., not finite numbers. "
-                "Call xguard on the gridded record, and pass stations as the observations."
+                f"The space coordinate {name!r} holds {values[:3].tolist()}..., not finite "
+                "numbers. Call xguard on the gridded record, and pass stations as observations."
             )
         values, wraps = values.astype(float), False
         if role == "lon":

@@ -105,7 +105,9 @@ def _rows(
     units = gridded.units(variable)
     factor, offset = conversion(source[name].attrs.get("units"), units, f"The observed {name!r}")
     deviation = _standard_error(source, name, error, units)
-    along = [v for v in source.data_vars if v in gridded.grid.dims or v == "trajectory"]
+    along: list[Hashable] = [
+        v for v in source.data_vars if v in gridded.grid.dims or v == "trajectory"
+    ]
     along += [level] if (level := find(source, "vertical")) in source.data_vars else []
     chosen = source.set_coords(along).drop_vars(set(source.data_vars) - {name, *along})
     _require_one_value_per_point(chosen, name, gridded)

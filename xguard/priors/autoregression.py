@@ -79,7 +79,7 @@ def fit_autoregression(
             break
     if growth > LARGEST_GROWTH:
         damping = (LARGEST_GROWTH / growth) ** torch.arange(order, 0, -1)
-        dynamics.weights *= damping[:, None, None]
+        dynamics.weights.mul_(damping[:, None, None])
     optimism = errors[order, ridge] / problem.in_sample_error(order, ridge)
     return dynamics, optimism.sqrt().clamp(1, 10).float()
 

@@ -56,7 +56,7 @@ class DiffusionPrior(Prior):
         # Chaos keeps its start for longer than the best linear forecast can tell.
         self.memory = 2 * base.memory
         self.covariance: Covariance = base.covariance
-        self.deviation = nn.Buffer(torch.empty(0), persistent=False)
+        self.deviation: Tensor = nn.Buffer(torch.empty(0), persistent=False)
         self.set_covariance(base.covariance)
         self.levels: tuple[float, ...] = ()
 

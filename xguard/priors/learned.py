@@ -71,8 +71,8 @@ class MeanCorrection(nn.Module):
     def __init__(self, network: StateNetwork) -> None:
         super().__init__()
         self.network = network
-        self.change = nn.Buffer(torch.ones(len(network.active)))
-        self.error = nn.Buffer(torch.ones(len(network.active)))
+        self.change: Tensor = nn.Buffer(torch.ones(len(network.active)))
+        self.error: Tensor = nn.Buffer(torch.ones(len(network.active)))
 
     def forward(self, history: Tensor, linear: Tensor, phase: Tensor) -> Tensor:
         inputs = torch.cat([history[:, -1:], history.diff(dim=1) / self.change], 1)
@@ -94,7 +94,7 @@ class ResidualDenoiser(nn.Module):
     def forward(
         self, noisy: Tensor, angle: Tensor, context: Tensor, deviation: Tensor, phase: Tensor
     ) -> Tensor:
-        """`angle` is (batch or 1, 1); `context` (batch, 2, state) is the last frame and the mean."""
+        """`angle` is (batch or 1, 1). `context` (batch, 2, state): last frame, and mean."""
         inputs = torch.cat([(noisy / deviation)[:, None], context], 1)
         level = torch.cat([angle.cos(), angle.sin(), angle.sin().log() / 2], 1)
         correction = self.network(inputs, phase, level)[:, 0]
@@ -112,7 +112,9 @@ class WindowDenoiser(nn.Module):
     def __init__(self, network: StateNetwork, variables: int, window: int) -> None:
         super().__init__()
         self.network = network
-        self.covariance = nn.Buffer(torch.eye(window, dtype=torch.float64).repeat(variables, 1, 1))
+        self.covariance: Tensor = nn.Buffer(
+            torch.eye(window, dtype=torch.float64).repeat(variables, 1, 1)
+        )
 
     def forward(self, noisy: Tensor, sigma: Tensor, phase: Tensor) -> tuple[Tensor, Tensor]:
         """The estimate, and the Gaussian one's standard error, both (batch, window, state)."""

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Gated blocks are quadratic in their input, so one wild value must not reach them.
-INPUT_LIMIT = 8.0
+INPUT_LIMIT = 8.0  # standard deviations; a wild value must not spread to its neighbours
+HIDDEN_LIMIT = 2.0  # the RMS over channels that a block can see
 
 
 class Convolution(nn.Conv2d):
@@ -90,7 +90,11 @@ class Network(nn.Module):
         if self.embedding is not None:
             shifts = self.embedding(conditions)[..., None, None].chunk(len(self.gates), 1)
         for i, (gate, mix) in enumerate(zip(self.gates, self.mixes, strict=True)):
-            both = gate(hidden) if shifts is None else gate(hidden) + shifts[i]
+            # Unbounded, the blocks are a polynomial of high degree, and one unusual frame blows up
+            # a forecast. Normalising all sizes would also do, but costs precision.
+            size = hidden.square().mean(1, keepdim=True) / HIDDEN_LIMIT**2
+            bounded = hidden * size.clamp_min(1).rsqrt()
+            both = gate(bounded) if shifts is None else gate(bounded) + shifts[i]
             u, v = both.chunk(2, 1)
             hidden = hidden + mix(F.silu(u) * v)
         return self.last(hidden)

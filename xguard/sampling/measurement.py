@@ -24,7 +24,7 @@ class Measurement:
 
     @classmethod
     def of_elements(cls, elements: Tensor, frame: Tensor, variance: Tensor) -> "Measurement":
-        """These elements of `frame` (1 or members, state), whose errors have `variance` (state,)."""
+        """These elements of `frame` (1 or members, state), with the error `variance` (state,)."""
         rows = torch.arange(len(elements), device=elements.device)
         ones = torch.ones(len(elements), device=elements.device)
         given = torch.full_like(rows, -1)

@@ -1,0 +1,3 @@
+from xguard.cli import main
+
+main()

@@ -1,0 +1,102 @@
+"""`xguard demo`: a twin experiment on the Kuramoto-Sivashinsky equation, with the shipped model."""
+
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+from scipy.interpolate import griddata
+
+from xguard.calls.assimilate import assimilate
+from xguard.calls.forecast import forecast
+from xguard.datasets import ks
+
+OBSERVED_FRAMES, LEAD = 200, 400
+FRACTION, NOISE = 0.02, 0.1
+SPIN_UP = 100  # frames left out of the analysis scores, in which the ensemble finds the state
+SCORED_LEADS = (50, 200, 400)
+
+
+def run_demo(folder: Path, seed: int) -> None:
+    """Print the scores, and write the ensemble and a figure to `folder`."""
+    truth = ks(OBSERVED_FRAMES + LEAD, seed=seed).u
+    past, rng = truth[:OBSERVED_FRAMES], np.random.default_rng(seed)
+    noisy = past.copy(data=past.values + NOISE * rng.standard_normal(past.shape))
+    obs = noisy.where(rng.random(past.shape) < FRACTION)
+    print(
+        f"A chaotic flame front, with an unknown start. {FRACTION:.0%} of its points are observed "
+        f"with noise {NOISE}\nfor {OBSERVED_FRAMES} frames; the next {LEAD} are forecast.\n"
+    )
+
+    analysis = assimilate(past.where(False), obs, error=NOISE, seed=seed)
+    ahead = forecast(analysis, LEAD, seed=seed)
+    ensemble = xr.concat([analysis, ahead.reset_coords(drop=True)], "time")
+
+    settled = slice(SPIN_UP, OBSERVED_FRAMES)
+    print(f"\n{'':<24}{'RMSE':>8}{'spread':>8}   baseline RMSE")
+    interpolated = _rms((_interpolate(obs) - past)[settled])
+    _print_scores(
+        "analysis", ensemble[:, settled], truth[settled], f"{interpolated:.3f} interpolation"
+    )
+    for lead in SCORED_LEADS:
+        frame = OBSERVED_FRAMES + lead - 1
+        persisted = _rms(analysis[:, -1].mean("realization") - truth[frame])
+        baselines = f"{persisted:.3f} persistence, {_rms(truth[frame]):.3f} climatology"
+        _print_scores(f"forecast, frame {lead}", ensemble[:, frame], truth[frame], baselines)
+
+    data_path, figure_path = _free_paths(folder)
+    ensemble.to_dataset(promote_attrs=False).assign_attrs(
+        {key: value for key, value in ensemble.attrs.items() if key.startswith("xguard_")}
+    ).to_netcdf(data_path)
+    _figure(truth, obs, ensemble).savefig(figure_path, dpi=110)
+    print(f"\nWrote {data_path} and {figure_path}")
+
+
+def _rms(values: xr.DataArray) -> float:
+    return float(np.sqrt((values**2).mean(skipna=False)))
+
+
+def _print_scores(name: str, ensemble: xr.DataArray, truth: xr.DataArray, baseline: str) -> None:
+    error = _rms(ensemble.mean("realization") - truth)
+    print(f"{name:<24}{error:8.3f}{_rms(ensemble.std('realization', ddof=1)):8.3f}   {baseline}")
+
+
+def _interpolate(obs: xr.DataArray) -> xr.DataArray:
+    """Linear in space and time, round the ring, and nearest beyond the first and last points."""
+    frame, cell = np.nonzero(obs.notnull().values)
+    ring = obs.sizes["x"]
+    points = np.tile(frame, 3), np.concatenate([cell - ring, cell, cell + ring])
+    values, everywhere = np.tile(obs.values[frame, cell], 3), tuple(np.indices(obs.shape))
+    linear, nearest = (griddata(points, values, everywhere, way) for way in ("linear", "nearest"))
+    return obs.copy(data=np.where(np.isnan(linear), nearest, linear))
+
+
+def _free_paths(folder: Path) -> tuple[Path, Path]:
+    """Names that overwrite nothing."""
+    stems = (f"xguard-demo-{n}" if n > 1 else "xguard-demo" for n in count(1))
+    pairs = ((folder / f"{stem}.nc", folder / f"{stem}.png") for stem in stems)
+    return next(pair for pair in pairs if not any(path.exists() for path in pair))
+
+
+def _figure(truth: xr.DataArray, obs: xr.DataArray, ensemble: xr.DataArray) -> Figure:
+    figure = Figure(figsize=(10, 7), layout="constrained")
+    mean = ensemble.mean("realization")
+    signed = {"cmap": "RdBu_r", "vmin": -3, "vmax": 3}
+    sizes = {"cmap": "magma_r", "norm": "log", "vmin": 0.003, "vmax": 3}
+    panels = {
+        "Truth, and where it was observed": (truth, signed),
+        "Ensemble mean": (mean, signed),
+        "Absolute error of the mean": (abs(mean - truth), sizes),
+        "Ensemble spread": (ensemble.std("realization", ddof=1), sizes),
+    }
+    axes = figure.subplots(len(panels), sharex=True)
+    for axis, (title, (field, style)) in zip(axes, panels.items(), strict=True):
+        figure.colorbar(axis.pcolormesh(field.time, field.x, field.T, **style), label="u", pad=0.01)
+        axis.axvline(float(obs.time[-1]), color="black", linewidth=1)
+        axis.set_title(title, loc="left")
+        axis.set_ylabel("x")
+    frame, cell = np.nonzero(obs.notnull().values)
+    axes[0].scatter(obs.time.values[frame], obs.x.values[cell], s=1.5, color="black", linewidths=0)
+    axes[-1].set_xlabel("time (analysis to the left of the line, forecast to the right)")
+    return figure
