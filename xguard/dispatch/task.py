@@ -44,14 +44,12 @@ def sample_block(
         for row in range(resume - run.steps[0], len(run.steps), method.stride):
             rows = range(row, min(row + method.stride, len(run.steps)))
             steps = [_step(run, i, settings.climatology, prior, device) for i in rows]
-            state = method.advance(prior, state, steps, noise)
+            try:
+                state = method.advance(prior, state, steps, noise)
+            except torch.linalg.LinAlgError as error:  # an overflow may reach a solver first
+                raise _blown_up(run, row) from error
             if not bool(state.history.isfinite().all()):
-                raise FloatingPointError(
-                    f"The sampler produced NaN or infinity at step "
-                    f"{run.steps[row] - run.first + 1} of the period. Check the start and the "
-                    "observations for wild values or wrong units. If they are sound, use the "
-                    "default method or train the model for longer."
-                )
+                raise _blown_up(run, row)
             wanted = max(0, run.steps[rows[-1]] + 1 - run.first)  # bridging frames are not
             state = replace(state, frames=state.frames[max(0, len(state.frames) - wanted) :])
         state = _moved(state, CPU)
@@ -61,6 +59,14 @@ def sample_block(
     for column, row in enumerate(rows_out):
         block[:, column] = _decode(state.frames[column], run, row, settings.climatology)
     return replace(state, frames=state.frames[len(rows_out) :]), block
+
+
+def _blown_up(run: Run, row: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"The sampler produced NaN or infinity at step {run.steps[row] - run.first + 1} of the "
+        "period. Check the start and the observations for wild values or wrong units. If they are "
+        "sound, use the default method, or train the model for longer."
+    )
 
 
 def _moved(state: State, device: torch.device) -> State:

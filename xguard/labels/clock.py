@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 DAY = 86400.0
+SECOND = np.timedelta64(1, "s")
 EPOCH = "seconds since 1970-01-01"
 YEAR_DAYS = {
     "standard": 365.2425,
@@ -40,9 +41,9 @@ def to_numbers(labels: np.ndarray) -> np.ndarray:
     if labels.dtype.kind in "fiu" or not labels.size:
         return labels.astype(float)
     if labels.dtype.kind == "M":
-        return (labels - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+        return (labels - np.datetime64(0, "s")) / SECOND
     if labels.dtype.kind == "m":
-        return labels / np.timedelta64(1, "s")
+        return labels / SECOND
     codes, unique = pd.factorize(labels)
     return np.append(cftime.date2num(unique, EPOCH, unique[0].calendar), np.nan)[codes]
 
@@ -113,7 +114,7 @@ class Clock:
                     f"lead={lead!r} is a duration, but time is in plain numbers. Give a number of "
                     "steps."
                 )
-            count = pd.Timedelta(lead).total_seconds() / self.step
+            count = np.nan_to_num(pd.to_timedelta(lead, errors="coerce") / SECOND) / self.step
         elif isinstance(lead, int | np.integer) and not isinstance(lead, bool):
             count = int(lead)
         if count < 1 - 1e-6 or abs(count - round(count)) > 1e-6:

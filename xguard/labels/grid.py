@@ -148,7 +148,7 @@ def place(ds: xr.Dataset, axes: Axes) -> Placement:
 
 def _from_western_edge(longitudes: np.ndarray) -> tuple[np.ndarray, bool]:
     """Longitudes that ascend without a jump once sorted, and whether they circle the globe."""
-    wrapped = (longitudes + 1e-4) % 360 - 1e-4  # so that a rounded zero is not 359.99999
+    wrapped = ((longitudes + 1e-4) % 360 - 1e-4).round(9)  # a rounded zero is not 359.99999
     ascending = np.sort(wrapped)
     gaps = np.diff(ascending, prepend=ascending[-1] - 360)
     if gaps.max() < 1.5 * np.median(gaps) and len(gaps) > 2:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from xguard.labels.clock import DAY, Clock
 from xguard.labels.grid import Grid
 
 SEASON_MARGIN = 20  # days beyond the seasons seen in which a model is still used
+MONTH_DAYS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,7 @@ class Signature:
             return np.zeros(len(index))
         apart = np.abs(np.arange(365)[:, None] - np.array(self.days))
         nearest = np.minimum(apart, 365 - apart).min(1)[day_of_year(clock, index)]
-        return np.maximum(nearest - max(1, self.step / DAY), 0)
+        return np.maximum(nearest - self.step / DAY // 2, 0)
 
     def require_known_season(self, clock: Clock, index: np.ndarray) -> None:
         distance = self.days_from_known(clock, index)
@@ -71,5 +73,9 @@ class Signature:
 
 
 def day_of_year(clock: Clock, index: np.ndarray) -> np.ndarray:
-    """From 0 to 364 in any calendar."""
-    return (clock.phase(index)[:, 0] * 365).astype(int) % 365
+    """From 0 to 364, by month and day, so the same in every year and calendar."""
+    if clock.calendar is None:
+        return np.zeros(len(index), int)
+    dates = xr.DataArray(clock.labels(index)).dt
+    month, day = dates.month.values - 1, dates.day.values
+    return np.cumsum([0, *MONTH_DAYS])[month] + np.minimum(day, np.take(MONTH_DAYS, month)) - 1

@@ -15,7 +15,7 @@ class Patches(nn.Module):
     def __init__(self, index: Tensor, factor: Tensor) -> None:
         super().__init__()
         self.index = nn.Buffer(index)
-        self.factor = nn.Buffer(factor)
+        self.factor = nn.Buffer(factor.contiguous())  # as when loaded, so that sums round alike
         self.columns = factor.shape[0] * factor.shape[2]
 
     def project(self, states: Tensor) -> Tensor:
@@ -40,11 +40,6 @@ class Covariance(nn.Module):
         self.nugget = nn.Buffer(nugget)
         self.size = len(nugget)
         self.white = bool(nugget.any())
-
-    @property
-    def cost(self) -> int:
-        """The size of the largest temporary array, per state that the operator is applied to."""
-        return max([self.size, *(level.index.numel() for level in self.patches)])
 
     def forward(self, states: Tensor) -> Tensor:
         """The product with `states` (batch, state)."""

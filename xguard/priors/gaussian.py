@@ -115,6 +115,8 @@ class Layout:
 def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> GaussianPrior:
     """Fit to `frames` in the record's units. Frames with holes in the domain are left out."""
     domain = torch.stack([part.isfinite().any(0) for part in pieces(frames.values)]).any(0)
+    if not bool(domain.any()):
+        raise ValueError("The record has no value: it is all NaN. Give one that has, or a model=.")
     offered, frames = len(frames), frames.complete(domain)
     length = (order or 1) + 1
     usable = frames.ends(length)

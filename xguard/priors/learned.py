@@ -57,8 +57,9 @@ def _position(base: GaussianPrior) -> Tensor:
         return torch.empty(0, *geometry.shape)
     local = [climate.cycle[0, 0], climate.deviation[0], base.covariance.variance().sqrt()]
     maps = torch.cat([geometry.points.T.double(), torch.stack(local).view(-1, geometry.cells)])
-    maps = (maps - maps.nanmean(1, keepdim=True)).nan_to_num()
-    maps = maps / maps.std(1, keepdim=True).clamp_min(1e-30)
+    level = maps.nanmean(1, keepdim=True)
+    maps = (maps - level).nan_to_num()
+    maps = maps / (maps.std(1, keepdim=True) + 1e-4 * level.abs() + 1e-30)  # flat stays flat
     return torch.cat([maps.float(), geometry.active.float()]).unflatten(1, geometry.shape)
 
 

@@ -17,7 +17,7 @@ from xguard.priors.feed import Feed
 LEARNING_RATE = 3e-3
 WARM_UP = 50  # steps
 PATIENCE = 600  # steps without a gain, beyond the number that the last gain took
-SMALLEST_GAIN = 1e-3  # in log error; less than this is not worth leaving the Gaussian estimate for
+SMALLEST_GAIN = 1e-3  # of the squared error; less is not worth leaving the Gaussian estimate for
 
 Objective = Callable[[Tensor, Tensor, np.random.Generator], Tensor]
 
@@ -40,7 +40,7 @@ class Trainer:
     """SOAP on the log of the mean squared error, with the rate decaying to zero over the budget.
 
     What is validated, and kept, is a running average of the weights. Every batch depends only on
-    `key` and the step, so a resumed run repeats an uninterrupted one.
+    `key` and the step, so a resumed run repeats an uninterrupted one, to rounding.
     """
 
     def __init__(
@@ -65,6 +65,7 @@ class Trainer:
             max_precondition_dim=512,
         )
         self.average, self.best = self._copy(), self._copy()
+        self.untrained = self._held_out_squares()
         self.step, self.seconds = 0, 0.0
         self.curve: list[tuple[int, float]] = []  # steps, and the held-out log error after them
         self.best_at = 0  # index into the curve
@@ -109,19 +110,25 @@ class Trainer:
         for average, weight in zip(self.average, self.weights, strict=True):
             average.lerp_(weight.detach(), max(0.01, 10 / (self.step + 9)))
 
-    @torch.no_grad()
     def validate(self) -> None:
-        current, rng = self._copy(), np.random.default_rng([*self.key, 0])
+        current = self._copy()
         self._assign(self.average)
-        try:
-            batches = self.feed.sweep(self.feed.held_out, self.length, 24 * self.feed.batch)
-            squares = [self._mean_squares(self.objective(*batch, rng)) for batch in batches]
-        finally:
-            self._assign(current)
-        score = float(self._log_error(torch.cat(squares)))
+        squares = self._held_out_squares()
+        self._assign(current)
+        score = float(self._log_error(squares))
         self.curve.append((self.step, score))
-        if score < min(self.curve[self.best_at][1], self.curve[0][1] - SMALLEST_GAIN):
+        # The best of many tries gains a little by luck, so a gain must stand out from its noise.
+        gains = ((self.untrained - squares) / (self.untrained.mean(0) + 1e-14)).mean(1)
+        luck = 2 * float(gains.std(correction=0)) / math.sqrt(len(gains))
+        if score < self.curve[self.best_at][1] and float(gains.mean()) > max(luck, SMALLEST_GAIN):
             self.best, self.best_at = deepcopy(self.average), len(self.curve) - 1
+
+    @torch.no_grad()
+    def _held_out_squares(self) -> Tensor:
+        """(windows, variables), always with the same noise."""
+        rng = np.random.default_rng([*self.key, 0])
+        batches = self.feed.sweep(self.feed.held_out, self.length, 24 * self.feed.batch)
+        return torch.cat([self._mean_squares(self.objective(*batch, rng)) for batch in batches])
 
     def _mean_squares(self, errors: Tensor) -> Tensor:
         return errors.unflatten(-1, (self.variables, -1)).square().mean((1, 3))

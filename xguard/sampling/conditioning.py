@@ -1,17 +1,17 @@
 """Gaussian conditioning in observation space, without any state-sized matrix."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from xguard.priors.covariance import Covariance, Normal
-from xguard.priors.frames import pieces
+from xguard.priors.covariance import Covariance, Normal, Patches
 from xguard.priors.prior import Guide
 from xguard.sampling.measurement import Measurement
 
-DIRECT_LIMIT = 1500  # observations in a frame up to which their covariance is formed and factored
+DIRECT_LIMIT = 6000  # observations in a frame up to which their covariance is formed and factored
+BLOCK = 512  # beyond that, observations in one block of the preconditioner
 JITTER = 1e-9  # of the diagonal, so that near-perfect neighbouring observations still factor
 TOLERANCE = 1e-3
 MOST_ITERATIONS = 1000
@@ -33,16 +33,40 @@ class Observed:
     @cached_property
     def matrix(self) -> Tensor:
         """(count, count), in float64."""
-        measurement, covariance = self.measurement, self.covariance
-        identity = torch.eye(len(measurement), device=measurement.weights.device)
-        factors, white = [], []
-        for part in pieces(identity, covariance.cost):
-            rows = measurement.adjoint(part)
-            factors.append(torch.cat([level.project(rows) for level in covariance.patches], 1))
-            if covariance.white:
-                white.append(measurement(rows * covariance.nugget**2))
-        factor = torch.cat(factors).double()
-        return factor @ factor.T + (torch.cat(white) if white else 0)
+        seen, nugget = self.measurement, self.covariance.nugget
+        total = nugget.new_zeros(len(seen), len(seen), dtype=torch.float64)
+        for level in self.covariance.patches:
+            for rows, factor in _observed_tiles(seen, level):
+                if len(rows) == len(seen):
+                    total.addmm_(factor, factor.T)
+                else:
+                    total[rows[:, None], rows] += factor @ factor.T
+        if self.covariance.white:
+            a, b = _matches(seen.columns, seen.columns, seen.size)
+            terms = seen.weights[a] * seen.weights[b] * nugget[seen.columns[a]] ** 2
+            total.index_put_((seen.rows[a], seen.rows[b]), terms.double(), accumulate=True)
+        return total
+
+
+def _observed_tiles(seen: Measurement, level: Patches) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each tile that is observed: which observations reach it, and their rows of A F."""
+    slot, entry = _matches(level.index.flatten(), seen.columns, seen.size)
+    tile = slot // level.index.shape[1]
+    keys, group = (tile * len(seen) + seen.rows[entry]).unique(return_inverse=True)
+    terms = level.factor.flatten(0, 1)[slot] * seen.weights[entry, None]
+    factor = terms.new_zeros(len(keys), terms.shape[1]).index_add_(0, group, terms).double()
+    counts = (keys // len(seen)).unique_consecutive(return_counts=True)[1].tolist()
+    if counts:
+        yield from zip((keys % len(seen)).split(counts), factor.split(counts), strict=True)
+
+
+def _matches(left: Tensor, right: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """All positions (i, j) with left[i] == right[j], for values below `size`."""
+    counts = torch.bincount(right, minlength=size)
+    repeats = counts[left]
+    i = torch.repeat_interleave(repeats)
+    rank = torch.arange(len(i), device=i.device) - (repeats.cumsum(0) - repeats)[i]
+    return i, right.argsort(stable=True)[(counts.cumsum(0) - counts)[left[i]] + rank]
 
 
 Terms = Sequence[tuple[float, Observed]]
@@ -52,26 +76,36 @@ Terms = Sequence[tuple[float, Observed]]
 def cholesky(terms: Terms) -> Tensor:
     total = terms[0][1].measurement.variance.double().diag()
     for weight, term in terms:
-        total = total + weight * term.matrix
+        total.add_(term.matrix, alpha=weight)
     total.diagonal().mul_(1 + JITTER)
     return torch.linalg.cholesky(total)
 
 
 def solve(terms: Terms, misfit: Tensor) -> Tensor:
     """(R + Σ w A C Aᵀ)⁻¹ times each row of `misfit` (batch, count)."""
-    variance = terms[0][1].measurement.variance
-    if len(variance) <= DIRECT_LIMIT:
+    measurement = terms[0][1].measurement
+    if len(measurement) <= DIRECT_LIMIT:
         return torch.cholesky_solve(misfit.T.double(), cholesky(terms)).T
 
-    def product(values: Tensor) -> Tensor:
-        return sum((weight * term(values) for weight, term in terms), variance * values)
+    # Observations come sorted by place, so a block of them holds most of each one's neighbours.
+    block = torch.arange(len(measurement), device=misfit.device) // BLOCK
+    parts = (measurement.where(block == k) for k in range(int(block[-1]) + 1))
+    roots = [
+        cholesky([(w, Observed(part, term.covariance)) for w, term in terms]) for part in parts
+    ]
 
-    typical = sum(weight * term.covariance.variance().mean() for weight, term in terms)
-    return conjugate_gradients(product, misfit.double(), variance + typical)
+    def precondition(values: Tensor) -> Tensor:
+        pairs = zip(values.T.split(BLOCK), roots, strict=True)
+        return torch.cat([torch.cholesky_solve(*pair) for pair in pairs]).T
+
+    def product(values: Tensor) -> Tensor:
+        return sum((weight * term(values) for weight, term in terms), measurement.variance * values)
+
+    return conjugate_gradients(product, precondition, misfit.double())
 
 
 def conjugate_gradients(
-    product: Callable[[Tensor], Tensor], target: Tensor, diagonal: Tensor
+    product: Callable[[Tensor], Tensor], precondition: Callable[[Tensor], Tensor], target: Tensor
 ) -> Tensor:
     """Solve for each row of `target`. A row stops on its own, so no row affects another."""
 
@@ -79,7 +113,7 @@ def conjugate_gradients(
         return (a * b).sum(1, keepdim=True)
 
     solution, residual = torch.zeros_like(target), target
-    direction = residual / diagonal
+    direction = precondition(residual)
     size = first_size = dot(residual, direction)
     for _ in range(MOST_ITERATIONS):
         unfinished = size > TOLERANCE**2 * first_size
@@ -88,8 +122,9 @@ def conjugate_gradients(
         image = product(direction)
         length = torch.where(unfinished, size / dot(direction, image), 0)
         solution, residual = solution + length * direction, residual - length * image
-        previous, size = size, dot(residual, residual / diagonal)
-        direction = residual / diagonal + torch.where(unfinished, size / previous, 0) * direction
+        descent = precondition(residual)
+        previous, size = size, dot(residual, descent)
+        direction = descent + torch.where(unfinished, size / previous, 0) * direction
     if bool((size > 0.03**2 * first_size).any()):
         raise FloatingPointError(
             f"The update from {target.shape[1]} observations of one frame did not converge. They "
