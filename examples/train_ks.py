@@ -9,7 +9,7 @@ import xguard
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("output")
-parser.add_argument("--steps", type=int, default=120_000)
+parser.add_argument("--steps", type=int, default=100_000)
 parser.add_argument("--checkpoint", default="ks.checkpoint")
 args = parser.parse_args()
 

@@ -14,12 +14,30 @@ from torch import Tensor
 from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
 from xguard.priors.learned import JOINT_NOISE
 
+JOSTLE = 3.0  # more costs precision
+LARGEST_JOSTLE = 0.02  # of the climate's standard deviation; a noisy record needs none
+
 
 def mean_error(
     prior: DiffusionPrior, windows: Tensor, phase: Tensor, rng: np.random.Generator
 ) -> Tensor:
     miss = prior.mean(windows[:, :-1], phase) - windows[:, -1]
     return (miss / prior.correction.error)[:, None]
+
+
+def jostled(
+    prior: DiffusionPrior, windows: Tensor, rmse: float, rng: np.random.Generator
+) -> Tensor:
+    """`windows` with white noise on half of the histories, a few times the mean's own `rmse`.
+
+    A deterministic record never shows how a disturbance dies out. Without this, a precise network
+    keeps or amplifies its own errors and the increments of an analysis, and slowly blows up.
+    """
+    size = (JOSTLE * rmse * prior.correction.error).clamp_max(LARGEST_JOSTLE)
+    noise = torch.zeros_like(windows)
+    disturbed = noise[::2, :-1]
+    disturbed += size * prior.geometry.active.flatten() * _normal(noise, rng, disturbed.shape)
+    return windows + noise
 
 
 def residual_error(

@@ -20,6 +20,8 @@ PATIENCE = 600  # steps without a gain, beyond the number that the last gain too
 SMALLEST_GAIN = 1e-3  # of the squared error; less is not worth leaving the Gaussian estimate for
 
 Objective = Callable[[Tensor, Tensor, np.random.Generator], Tensor]
+Augment = Callable[[Tensor, float, np.random.Generator], Tensor]
+"""Changes training windows, given the objective's present RMSE."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,10 @@ class Trainer:
         length: int,
         variables: int,
         key: tuple[int, int],
+        augment: Augment | None = None,
     ) -> None:
         self.network, self.objective, self.feed = network, objective, feed
-        self.length, self.variables, self.key = length, variables, key
+        self.length, self.variables, self.key, self.augment = length, variables, key, augment
         self.weights = list(network.parameters())
         self.optimiser = SOAP(
             self.weights,
@@ -101,8 +104,11 @@ class Trainer:
         rng = np.random.default_rng([*self.key, self.step + 1])
         self.optimiser.param_groups[0]["lr"] = rate
         self.optimiser.zero_grad()
+        windows, phase = self.feed.random(self.length, self.step, rng)
+        if self.augment:
+            windows = self.augment(windows, math.exp(self.curve[self.best_at][1] / 2), rng)
         with torch.enable_grad():
-            errors = self.objective(*self.feed.random(self.length, self.step, rng), rng)
+            errors = self.objective(windows, phase, rng)
             self._log_error(self._mean_squares(errors)).backward()
         if bool(nn.utils.clip_grad_norm_(self.weights, 1.0).isfinite()):
             self.optimiser.step()

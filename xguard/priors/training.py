@@ -22,8 +22,8 @@ from xguard.priors.diffusion import Architecture, DiffusionPrior
 from xguard.priors.feed import Feed, split, spread
 from xguard.priors.frames import Record, affordable
 from xguard.priors.gaussian import Layout, fit_gaussian
-from xguard.priors.objectives import joint_error, mean_error, residual_error
-from xguard.priors.trainer import Budget, Objective, Trainer
+from xguard.priors.objectives import joint_error, jostled, mean_error, residual_error
+from xguard.priors.trainer import Augment, Budget, Objective, Trainer
 
 # Of the budget. What a stage leaves, having stalled, goes to the later ones.
 SHARES = {"mean": 0.7, "residual": 0.15, "joint": 0.15}
@@ -88,7 +88,13 @@ def fit_diffusion(
 
     stages = _Stages(feed, base.geometry.variables, budget, seed, states, save, progress)
     with stages.interruptible():
-        stages.train("mean", prior.correction, partial(mean_error, prior), prior.order + 1)
+        stages.train(
+            "mean",
+            prior.correction,
+            partial(mean_error, prior),
+            prior.order + 1,
+            partial(jostled, prior),
+        )
         optimism = calibration.fit_residual_covariance(prior, feed)
         stages.train("residual", prior.residual, partial(residual_error, prior), prior.order + 1)
         stages.train("joint", prior.joint, partial(joint_error, prior), prior.window)
@@ -138,11 +144,24 @@ class _Stages:
         finally:
             signal.signal(signal.SIGINT, previous)
 
-    def train(self, name: str, network: nn.Module, objective: Objective, length: int) -> None:
+    def train(
+        self,
+        name: str,
+        network: nn.Module,
+        objective: Objective,
+        length: int,
+        augment: Augment | None = None,
+    ) -> None:
         names = list(SHARES)
         key = (self.seed, names.index(name))
         trainer = Trainer(
-            network, objective, self.feed, length=length, variables=self.variables, key=key
+            network,
+            objective,
+            self.feed,
+            length=length,
+            variables=self.variables,
+            key=key,
+            augment=augment,
         )
         if name in self.states:
             trainer.restore(self.states[name])
