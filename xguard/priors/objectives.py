@@ -28,15 +28,14 @@ def mean_error(
 def jostled(
     prior: DiffusionPrior, windows: Tensor, rmse: float, rng: np.random.Generator
 ) -> Tensor:
-    """`windows` with white noise on half of the histories, a few times the mean's own `rmse`.
+    """`windows` with white noise on their history, a few times the mean's own `rmse`.
 
     A deterministic record never shows how a disturbance dies out. Without this, a precise network
     keeps or amplifies its own errors and the increments of an analysis, and slowly blows up.
     """
     size = (JOSTLE * rmse * prior.correction.error).clamp_max(LARGEST_JOSTLE)
-    noise = torch.zeros_like(windows)
-    disturbed = noise[::2, :-1]
-    disturbed += size * prior.geometry.active.flatten() * _normal(noise, rng, disturbed.shape)
+    noise = size * prior.geometry.active.flatten() * _normal(windows, rng, tuple(windows.shape))
+    noise[:, -1] = 0
     return windows + noise
 
 

@@ -21,7 +21,7 @@ SMALLEST_GAIN = 1e-3  # of the squared error; less is not worth leaving the Gaus
 
 Objective = Callable[[Tensor, Tensor, np.random.Generator], Tensor]
 Augment = Callable[[Tensor, float, np.random.Generator], Tensor]
-"""Changes training windows, given the objective's present RMSE."""
+"""Changes every other training window, given the objective's present RMSE on the rest."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class Trainer:
         self.average, self.best = self._copy(), self._copy()
         self.untrained = self._held_out_squares()
         self.step, self.seconds = 0, 0.0
+        self.rmse = 1.0  # of recent training windows that were not augmented
         self.curve: list[tuple[int, float]] = []  # steps, and the held-out log error after them
         self.best_at = 0  # index into the curve
 
@@ -106,12 +107,14 @@ class Trainer:
         self.optimiser.zero_grad()
         windows, phase = self.feed.random(self.length, self.step, rng)
         if self.augment:
-            windows = self.augment(windows, math.exp(self.curve[self.best_at][1] / 2), rng)
+            windows[::2] = self.augment(windows[::2], self.rmse, rng)
         with torch.enable_grad():
             errors = self.objective(windows, phase, rng)
-            self._log_error(self._mean_squares(errors)).backward()
+            squares = self._mean_squares(errors)
+            self._log_error(squares).backward()
         if bool(nn.utils.clip_grad_norm_(self.weights, 1.0).isfinite()):
             self.optimiser.step()
+            self.rmse += 0.1 * (float(squares[1::2].detach().mean().sqrt()) - self.rmse)
         self.step += 1
         for average, weight in zip(self.average, self.weights, strict=True):
             average.lerp_(weight.detach(), max(0.01, 10 / (self.step + 9)))
@@ -163,6 +166,7 @@ class Trainer:
                 "optimiser_step": self.optimiser.param_groups[0].get("step", 0),
                 "step": self.step,
                 "seconds": self.seconds,
+                "rmse": self.rmse,
                 "curve": self.curve,
                 "best_at": self.best_at,
             }
@@ -175,6 +179,7 @@ class Trainer:
         self.optimiser.state.update(zip(self.weights, state["optimiser"], strict=True))
         self.optimiser.param_groups[0]["step"] = state["optimiser_step"]
         self.step, self.seconds, self.best_at = state["step"], state["seconds"], state["best_at"]
+        self.rmse = state["rmse"]
         self.curve = [(step, score) for step, score in state["curve"]]
 
 
