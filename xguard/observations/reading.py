@@ -117,7 +117,8 @@ def _parse_dates(text: xr.Variable) -> xr.Variable:
 def measured(ds: xr.Dataset) -> list[Hashable]:
     """The numeric variables that vary with time."""
     along = set(ds["time"].dims)
-    return [v for v in ds.data_vars if ds[v].dtype.kind in "fiu" and along <= set(ds[v].dims)]
+    names = [v for v in ds.data_vars if ds[v].dtype.kind in "fiu" and along <= set(ds[v].dims)]
+    return [v for v in names if ds[v].size] or names  # an empty one would empty the whole table
 
 
 def flatten(ds: xr.Dataset) -> xr.Dataset:

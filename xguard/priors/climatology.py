@@ -79,11 +79,12 @@ class Climatology(nn.Module):
 
 def fit_climatology(
     frames: Frames, variables: int, *, annual: bool, daily: int, homogeneous: bool
-) -> Climatology:
+) -> tuple[Climatology, Tensor]:
     """Ridge regression on harmonics, with the ridge cross-validated for each variable.
 
     `frames` are complete. `daily` is the number of harmonics of the day. A `homogeneous` system
-    gets one climatology for all cells.
+    gets one climatology for all cells. Also returns how much larger each variable's anomalies are
+    in data that the cycle was not fitted to.
     """
     orders = ANNUAL_ORDERS if annual else 0
     design, fold = _design(frames.phase, orders, daily), frames.fold
@@ -93,11 +94,12 @@ def fit_climatology(
         penalty[0] = 0
     seasons = _design(frames.phase, min(orders, 1), 0)
 
-    cycles, deviations = [], []
+    cycles, deviations, optimism = [], [], []
     for values in frames.values.chunk(variables, 1):
         inside = values[0].isfinite().nonzero()[:, 0]
         probe = values[:, inside[:: max(1, len(inside) // 256)]].double()
-        smoother = _best_smoother(design, probe, fold, penalties)
+        smoother, ratio = _best_smoother(design, probe, fold, penalties)
+        optimism.append(1.0 if homogeneous else min(ratio, 3.0))
         cycle = torch.full((design.shape[1], values.shape[1]), torch.nan, dtype=torch.float64)
         deviation = torch.zeros(seasons.shape[1], values.shape[1], dtype=torch.float64)
         for cells in pieces(inside, len(frames)):
@@ -116,7 +118,7 @@ def fit_climatology(
             deviation[:] = deviation.mean(1, keepdim=True)
         cycles.append(cycle.view(1 + 2 * orders, 1 + 2 * daily, -1))
         deviations.append(deviation)
-    return Climatology(torch.cat(cycles, -1), torch.cat(deviations, -1))
+    return Climatology(torch.cat(cycles, -1), torch.cat(deviations, -1)), torch.tensor(optimism)
 
 
 def _smoother(design: Tensor, penalty: Tensor) -> Tensor:
@@ -124,7 +126,11 @@ def _smoother(design: Tensor, penalty: Tensor) -> Tensor:
     return torch.linalg.solve(design.T @ design + len(design) * penalty.diag(), design.T)
 
 
-def _best_smoother(design: Tensor, values: Tensor, fold: Tensor, penalties: list[Tensor]) -> Tensor:
+def _best_smoother(
+    design: Tensor, values: Tensor, fold: Tensor, penalties: list[Tensor]
+) -> tuple[Tensor, float]:
+    """Also returns the ratio of its held-out to its in-sample RMSE."""
+
     def held_out_error(penalty: Tensor) -> float:
         error = 0.0
         for held in (fold == k for k in fold.unique()):
@@ -133,7 +139,9 @@ def _best_smoother(design: Tensor, values: Tensor, fold: Tensor, penalties: list
         return error
 
     choice = min(penalties, key=held_out_error) if design.shape[1] > 1 else penalties[0]
-    return _smoother(design, choice)
+    smoother = _smoother(design, choice)
+    in_sample = float((values - design @ (smoother @ values)).square().sum())
+    return smoother, math.sqrt(held_out_error(choice) / in_sample) if in_sample else 1.0
 
 
 def _deviation(anomalies: Tensor, seasons: Tensor) -> Tensor:

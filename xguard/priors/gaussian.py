@@ -130,7 +130,7 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     variables = len(domain) // len(layout.points)
     wraps = all(w or size == 1 for w, size in zip(layout.periodic, layout.shape, strict=True))
     homogeneous = wraps and is_homogeneous(frames, variables)
-    climatology = fit_climatology(
+    climatology, cycle_optimism = fit_climatology(
         frames, variables, annual=layout.annual, daily=layout.daily, homogeneous=homogeneous
     )
     active = (climatology.deviation[0] > 0).view(variables, -1)
@@ -145,7 +145,7 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     for rows in pieces(torch.arange(len(ends)), dynamics.order * geometry.size):
         windows = frames.windows(ends[rows], dynamics.order + 1)
         residuals[rows] = windows[:, -1] - dynamics(windows[:, :-1])
-    residuals *= optimism.repeat_interleave(geometry.cells)
+    residuals *= (optimism * cycle_optimism).repeat_interleave(geometry.cells)
     starts = frames.windows(ends[:: max(1, len(ends) // 24)], dynamics.order)
     series = starts.unflatten(2, active.shape).permute(1, 2, 0, 3).flatten(2)
     correlation = torch.cosine_similarity(series, series[-1:], dim=2)
