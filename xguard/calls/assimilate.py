@@ -105,7 +105,7 @@ def assimilate(
         for i, readings in enumerate(evidence.readings)
     ]
     job.announce("assimilate", runs, steps, fitted_here=given is None, details=evidence.summary)
-    return job.ensemble(runs, steps, other_times=reports and reports.labels)
+    return job.ensemble(runs, steps, evidence.error_root, other_times=reports and reports.labels)
 
 
 def _fit_without_peeking(gridded: Gridded, usable: np.ndarray) -> Model:

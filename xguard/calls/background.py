@@ -55,4 +55,6 @@ def _measurement(operator: sparse.csr_array) -> Measurement:
     rows, columns = torch.tensor(entries.row).long(), torch.tensor(entries.col).long()
     nothing = torch.zeros(count)
     weights = torch.tensor(entries.data).float()
-    return Measurement(rows, columns, weights, size, nothing[None], nothing, nothing.long())
+    return Measurement(
+        rows, columns, weights, size, nothing[None], nothing, nothing.long(), torch.zeros(count, 0)
+    )

@@ -12,6 +12,7 @@ from xguard.calls.job import Job
 from xguard.dispatch.run import Readings
 from xguard.observations.operator import interpolation
 from xguard.observations.reports import PLACE, Reports
+from xguard.observations.shared_errors import learn_shared_errors
 from xguard.observations.stations import departures, learn_habits
 
 SMALLEST_LEARNED = 1e-3  # error, over the climate's standard deviation
@@ -22,6 +23,7 @@ class Evidence:
     readings: Sequence[Readings | None]  # for each trajectory
     background: np.ndarray | None  # the standard deviation (state,) of the grid inside the period
     summary: dict[str, str]
+    error_root: np.ndarray | None = None  # of the correlation between stations
 
 
 def weigh(
@@ -74,7 +76,16 @@ def weigh(
         )
         variance[own] = split_error(total, learned[own], deviations[number] ** 2)
 
-    everything = Readings(step, operator, values - bias, variance)
+    # Against a background, what stations share was just counted as the background's error.
+    alone = learned & ~against_background & ~rows["on_grid"].to_numpy(bool)
+    error_root, station = None, np.full(len(rows), -1)
+    if (alone & used).any():
+        residual = np.where(
+            learned & ~rows["on_grid"].to_numpy(bool), departure - habits.bias, np.nan
+        )
+        error_root, station = learn_shared_errors(rows, residual, gridded.grid)
+
+    everything = Readings(step, operator, values - bias, variance, np.where(alone, station, -1))
     trajectory = rows["trajectory"].to_numpy(int)
     readings = [everything[used & (trajectory == i)] for i in range(len(gridded.trajectories))]
     sizes = zip(gridded.variables, deviations, strict=True)
@@ -91,7 +102,9 @@ def weigh(
         + f"; bias removed at {habits.stations} stations" * bool(correct_bias and habits.stations),
     }
     background = np.repeat(deviations, gridded.grid.cells) if deviations.any() else None
-    return Evidence(readings, background, {k: text or "none" for k, text in summary.items()})
+    return Evidence(
+        readings, background, {k: text or "none" for k, text in summary.items()}, error_root
+    )
 
 
 def _without_observations(job: Job, counts: str, *, fatal: bool) -> None:

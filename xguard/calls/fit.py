@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from xguard.calls.arguments import chosen_seed, positive_number, whole_number
-from xguard.dispatch.devices import check_device, choose_device
+from xguard.dispatch.devices import check_device, choose_device, full_precision
 from xguard.dispatch.progress import training_bar
 from xguard.labels.gridded import Gridded
 from xguard.labels.record import GriddedRecord
@@ -73,7 +73,8 @@ def fit(
     path = None if checkpoint is None else Path(checkpoint).expanduser()
     if seed is None and path and path.exists():
         seed = checkpoint_seed(path)
-    with training_bar() as progress:
+    where = choose_device(device)
+    with training_bar() as progress, full_precision(where):
         prior, training = fit_diffusion(
             record,
             record.layout(),
@@ -81,7 +82,7 @@ def fit(
             architecture=architecture or Architecture(),
             budget=Budget(seconds, most_steps),
             seed=chosen_seed(seed),
-            device=choose_device(device),
+            device=where,
             checkpoint=path,
             progress=progress,
         )

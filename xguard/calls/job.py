@@ -142,7 +142,11 @@ class Job:
         return origin, Run(steps, times, phase, first, known_steps, known, readings, background)
 
     def ensemble(
-        self, trajectories: Sequence[Sequence[Segment]], steps: np.ndarray, **labels: Any
+        self,
+        trajectories: Sequence[Sequence[Segment]],
+        steps: np.ndarray,
+        error_root: np.ndarray | None = None,
+        **labels: Any,
     ) -> Any:
         """The labelled result, of the input's type. `labels` go to `label_ensemble`."""
         gridded, model, options = self.gridded, self.model, self.options
@@ -150,7 +154,7 @@ class Job:
         samples = ensemble_array(
             Weights(model.prior, model.hash),
             self.method,
-            Settings(self.climatology, options.seed, options.device, dtype),
+            Settings(self.climatology, options.seed, options.device, dtype, error_root),
             trajectories,
             [[stream_key(t, member) for member in options.members] for t in gridded.trajectories],
             options.chunks or {},

@@ -33,6 +33,13 @@ def turn_on(device: torch.device) -> AbstractContextManager[object]:
     return _all_cores if device.type != "cpu" or torch.get_num_threads() > 1 else nullcontext()
 
 
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """CUDA convolutions keep three digits by default, far fewer than a precise model needs."""
+    if device.type != "cuda":
+        return nullcontext()
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
 class Weights:
     """A prior as one node of a graph, copied to each device once."""
 

@@ -11,18 +11,28 @@ from xguard.priors.climatology import Climatology
 
 @dataclass(frozen=True)
 class Readings:
-    """Observations in order of `step`. A `variance` of NaN is left to the sampler to estimate."""
+    """Observations in order of `step`. A `variance` of NaN is left to the sampler to estimate.
+
+    `station` is the row of `Settings.error_root` that correlates each error with others, or -1.
+    """
 
     step: np.ndarray
     operator: sparse.csr_array
     value: np.ndarray
     variance: np.ndarray
+    station: np.ndarray
 
     def between(self, first: int, stop: int) -> "Readings":
         return self[slice(*np.searchsorted(self.step, [first, stop]))]
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Readings":
-        return Readings(self.step[rows], self.operator[rows], self.value[rows], self.variance[rows])
+        return Readings(
+            self.step[rows],
+            self.operator[rows],
+            self.value[rows],
+            self.variance[rows],
+            self.station[rows],
+        )
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,7 @@ class Settings:
     seed: int
     device: str | None
     dtype: np.dtype
+    error_root: np.ndarray | None = None
 
 
 def _of_members(values: Any, members: slice) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xguard.dispatch.devices import Weights, choose_device, turn_on
+from xguard.dispatch.devices import Weights, choose_device, full_precision, turn_on
 from xguard.dispatch.run import Origin, Readings, Run, Settings
 from xguard.priors.climatology import Climatology
 from xguard.priors.prior import Prior
@@ -16,6 +16,7 @@ from xguard.sampling.method import Method, State, Step
 from xguard.sampling.noise import Noise, Purpose
 
 CPU = torch.device("cpu")
+LARGEST_SHARE = 0.98  # of a station's error variance that can be correlated with others
 
 
 def sample_block(
@@ -36,14 +37,14 @@ def sample_block(
     """
     run = replace(run, known=known)
     device = choose_device(settings.device)
-    with turn_on(device), torch.inference_mode(False), torch.no_grad():
+    with turn_on(device), full_precision(device), torch.inference_mode(False), torch.no_grad():
         prior, noise = weights.on(device), Noise(settings.seed, members, device)
         if isinstance(before, Origin):
             before = State(_first_history(prior, before, run, settings.climatology, noise))
         state = _moved(before, device)
         for row in range(resume - run.steps[0], len(run.steps), method.stride):
             rows = range(row, min(row + method.stride, len(run.steps)))
-            steps = [_step(run, i, settings.climatology, prior, device) for i in rows]
+            steps = [_step(run, i, settings, prior, device) for i in rows]
             try:
                 state = method.advance(prior, state, steps, noise)
             except torch.linalg.LinAlgError as error:  # an overflow may reach a solver first
@@ -96,12 +97,13 @@ def _known(run: Run, row: int) -> np.ndarray | None:
     return run.known[:, column] if given and not np.isnan(run.known[:, column]).all() else None
 
 
-def _step(run: Run, row: int, climatology: Climatology, prior: Prior, device: torch.device) -> Step:
+def _step(run: Run, row: int, settings: Settings, prior: Prior, device: torch.device) -> Step:
     """What is given at one step, as anomalies."""
     phase, number = torch.tensor(run.phase[row : row + 1]), run.steps[row]
+    climatology = settings.climatology
     step = Step(int(run.times[row]), phase.to(device))
     if run.readings and len((readings := run.readings.between(number, number + 1)).step):
-        observed = _measurement(readings, climatology, phase, prior.geometry.cells, device)
+        observed = _measurement(readings, settings, phase, prior.geometry.cells, device)
         step = replace(step, observed=observed)
     if (values := _known(run, row)) is not None:
         step = replace(step, known=climatology.encode(torch.tensor(values), phase).to(device))
@@ -113,15 +115,22 @@ def _step(run: Run, row: int, climatology: Climatology, prior: Prior, device: to
 
 
 def _measurement(
-    readings: Readings, climatology: Climatology, phase: Tensor, cells: int, device: torch.device
+    readings: Readings, settings: Settings, phase: Tensor, cells: int, device: torch.device
 ) -> Measurement:
     """Each row is scaled by the climate's deviation there, so that units do not matter."""
+    climatology = settings.climatology
     mean, scale = climatology.mean(phase)[0].numpy(), climatology.scale(phase)[0].numpy()
     unit = readings.operator @ scale
     readings, unit = readings[unit > 0], unit[unit > 0]  # a constant cell has nothing to learn
     entries = readings.operator.tocoo()
     missing = np.isnan(readings.variance)
     variable = readings.operator.indices[readings.operator.indptr[:-1]] // cells
+    variance = np.where(missing, 1, (readings.variance / unit**2).clip(1e-12, 1e12))
+    shared = np.zeros((len(unit), 0))
+    if settings.error_root is not None and (readings.station >= 0).any():
+        share = np.where(readings.station >= 0, LARGEST_SHARE, 0)
+        shared = settings.error_root[readings.station] * np.sqrt(share * variance)[:, None]
+        variance *= 1 - share
 
     def tensor(values: np.ndarray, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=device)
@@ -132,8 +141,9 @@ def _measurement(
         weights=tensor(entries.data * scale[entries.col] / unit[entries.row]),
         size=len(mean),
         values=tensor((readings.value - readings.operator @ mean) / unit)[None],
-        variance=tensor(np.where(missing, 1, (readings.variance / unit**2).clip(1e-12, 1e12))),
+        variance=tensor(variance),
         unknown=tensor(np.where(missing, variable, -1), torch.long),
+        shared=tensor(shared),
     )
 
 

@@ -19,6 +19,7 @@ YEAR_DAYS = {
     "360_day": 360,
 }
 TOLERANCE = 1e-2  # of a step
+ROUNDED_DATES = 600.0  # seconds that dates stored as float32 can be off by
 
 
 def calendar_of(labels: np.ndarray) -> str | None:
@@ -200,7 +201,8 @@ def find_clock(labels: np.ndarray, step: float | None = None) -> tuple[Clock, np
     clock = Clock(origin, step, labels[:1])
     position = clock.position(labels)
     index = np.round(position).astype(np.int64)
-    if (misfit := np.abs(position - index)).max() > TOLERANCE:
+    allowed = min(TOLERANCE, ROUNDED_DATES / step) if calendar else TOLERANCE
+    if (misfit := np.abs(position - index)).max() > allowed:
         raise ValueError(
             f"The times are not evenly spaced: {labels[misfit.argmax()]} is not a whole number of "
             f"steps of {describe_step(step, calendar)} from the first. Resample to a fixed step, "

@@ -70,7 +70,7 @@ class GaussianPrior(Prior):
 
     def denoise(self, noisy: Tensor, sigma: Tensor, phase: Tensor) -> Tensor:
         """Exactly C (C + Σ)⁻¹ x, where C is the stationary covariance of a window."""
-        covariance = self.window_covariance()
+        covariance = self.window_covariance().to(noisy.device)
         denoised = torch.empty_like(noisy)
         for levels in sigma.unique(dim=0):
             rows = (sigma == levels).all(1)

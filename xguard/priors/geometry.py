@@ -36,7 +36,7 @@ class Geometry(nn.Module):
         """The typical distance between neighbours, along the coarser axis."""
         mesh = self.points.view(*self.shape, -1)
         steps = (mesh.diff(dim=axis).norm(dim=-1) for axis in (0, 1))
-        return max(float(step.median()) for step in steps if step.numel())
+        return max(float(step[step > 0].median()) for step in steps if bool(step.any()))
 
     def lengths(self, ratio: float) -> list[float]:
         """Candidate length scales: infinite, then from the extent down to the spacing."""

@@ -74,7 +74,9 @@ Terms = Sequence[tuple[float, Observed]]
 
 
 def cholesky(terms: Terms) -> Tensor:
-    total = terms[0][1].measurement.variance.double().diag()
+    measurement = terms[0][1].measurement
+    shared = measurement.shared.double()
+    total = measurement.variance.double().diag().addmm_(shared, shared.T)
     for weight, term in terms:
         total.add_(term.matrix, alpha=weight)
     total.diagonal().mul_(1 + JITTER)
@@ -94,12 +96,15 @@ def solve(terms: Terms, misfit: Tensor) -> Tensor:
         cholesky([(w, Observed(part, term.covariance)) for w, term in terms]) for part in parts
     ]
 
+    shared = measurement.shared.double()
+
     def precondition(values: Tensor) -> Tensor:
         pairs = zip(values.T.split(BLOCK), roots, strict=True)
         return torch.cat([torch.cholesky_solve(*pair) for pair in pairs]).T
 
     def product(values: Tensor) -> Tensor:
-        return sum((weight * term(values) for weight, term in terms), measurement.variance * values)
+        error = measurement.variance * values + values @ shared @ shared.T
+        return sum((weight * term(values) for weight, term in terms), error)
 
     return conjugate_gradients(product, precondition, misfit.double())
 
@@ -141,7 +146,7 @@ def gaussian_guide(seen: Observed, normal: Normal) -> Guide:
     measurement = seen.measurement
 
     def guide(frame: Tensor, share: float) -> Tensor:
-        perturbed = measurement.values + measurement.variance.sqrt() * normal(len(measurement))
+        perturbed = measurement.values + measurement.errors(normal)
         return frame + share * seen.spread(solve([(share, seen)], perturbed - measurement(frame)))
 
     return guide

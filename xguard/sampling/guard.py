@@ -60,7 +60,11 @@ class Guard:
             for frame, step in zip(window.unbind(1)[context:], steps, strict=False):
                 if seen := step.observed:
                     misfit = (
-                        misfit + ((seen(frame) - seen.values) ** 2 / (seen.variance + blur)).sum()
+                        misfit
+                        + (
+                            (seen(frame) - seen.values) ** 2
+                            / (seen.variance + seen.shared.square().sum(1) + blur)
+                        ).sum()
                     )
             return -misfit / 2
 

@@ -88,8 +88,7 @@ def localisation_errors(
 def _errors(noise: Observed, normal: Normal) -> Tensor:
     """Draws from N(0, R + A Q Aᵀ)."""
     measurement = noise.measurement
-    own = measurement.variance.sqrt() * normal(len(measurement))
-    return own + measurement(noise.covariance.sample(normal))
+    return measurement.errors(normal) + measurement(noise.covariance.sample(normal))
 
 
 def _left_divide(lower: Tensor, rows: Tensor) -> Tensor:

@@ -1,16 +1,19 @@
-"""Observations of one frame: y = A x + e, with a sparse A and independent errors."""
+"""Observations of one frame: y = A x + e, with a sparse A."""
 
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from xguard.priors.covariance import Normal
+
 
 @dataclass(frozen=True)
 class Measurement:
     """A has `weights` at (`rows`, `columns`), and `size` columns.
 
-    `values` is (1 or members, count) and `variance` (count,). Where `unknown` (count,) holds a
+    `values` is (1 or members, count). The error covariance is R = diag(`variance`) + S Sᵀ, with
+    S the factor `shared` (count, sources). Where `unknown` (count,) holds a
     variable's number and not -1, the variance is only the unit in which to estimate it.
     """
 
@@ -21,6 +24,7 @@ class Measurement:
     values: Tensor
     variance: Tensor
     unknown: Tensor
+    shared: Tensor
 
     @classmethod
     def of_elements(cls, elements: Tensor, frame: Tensor, variance: Tensor) -> "Measurement":
@@ -29,7 +33,14 @@ class Measurement:
         ones = torch.ones(len(elements), device=elements.device)
         given = torch.full_like(rows, -1)
         return cls(
-            rows, elements, ones, len(variance), frame[:, elements], variance[elements], given
+            rows,
+            elements,
+            ones,
+            len(variance),
+            frame[:, elements],
+            variance[elements],
+            given,
+            ones.new_zeros(len(elements), 0),
         )
 
     def __len__(self) -> int:
@@ -45,6 +56,11 @@ class Measurement:
         terms = values.to(self.weights)[:, self.rows] * self.weights
         return terms.new_zeros(len(values), self.size).index_add(1, self.columns, terms)
 
+    def errors(self, normal: Normal) -> Tensor:
+        """Draws from N(0, R)."""
+        own = self.variance.sqrt() * normal(len(self))
+        return own + normal(self.shared.shape[1]) @ self.shared.T if self.shared.numel() else own
+
     def where(self, keep: Tensor) -> "Measurement":
         """The observations for which `keep` (count,) is True."""
         entries = keep[self.rows]
@@ -56,6 +72,7 @@ class Measurement:
             self.values[:, keep],
             self.variance[keep],
             self.unknown[keep],
+            self.shared[keep],
         )
 
     def of_scaled(self, factor: Tensor) -> "Measurement":
@@ -72,4 +89,5 @@ class Measurement:
             torch.cat([part.values.expand(members, -1) for part in (self, other)], 1),
             torch.cat([self.variance, other.variance]),
             torch.cat([self.unknown, other.unknown]),
+            torch.block_diag(self.shared, other.shared),
         )
