@@ -39,7 +39,8 @@ class Model:
         target = Path(path).expanduser().absolute()
         header, tensors = self._contents()
         storage.write(target, "model", header | {"training": self.training}, tensors)
-        self.source = str(target)
+        if self.source is None or Path(self.source).is_absolute():  # a shipped name stays true
+            self.source = str(target)
 
     @classmethod
     def read(cls, path: Path) -> "Model":

@@ -25,7 +25,7 @@ from xguard.sampling.method import Method
 from xguard.sampling.noise import stream_key
 from xguard.version import __version__
 
-Chunks: TypeAlias = Mapping[Hashable, int] | str | None
+Chunks: TypeAlias = Mapping[Hashable, int] | int | str | None
 MethodLike: TypeAlias = str | Guard | None
 DEFAULT_MEMBERS = 32
 
@@ -68,6 +68,8 @@ def _chunk_sizes(gridded: Gridded, chunks: Chunks) -> dict[str, int] | None:
         return {} if chunks or gridded.lazy else None
     names = {gridded.axes.member: "realization", gridded.axes.time_dim: "time"}
     names |= {"realization": "realization", "time": "time", "trajectory": "trajectory"}
+    if isinstance(chunks, int):
+        chunks = {"realization": chunks, "time": chunks}
     if not isinstance(chunks, Mapping) or set(chunks) - set(names):
         raise ValueError(
             f"chunks={chunks!r}: give 'auto', or sizes for 'realization', 'time' or 'trajectory', "

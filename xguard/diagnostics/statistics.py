@@ -55,7 +55,7 @@ def stats(
         if levels.size:
             values = field.quantile(levels, member, skipna=False).astype(mean.dtype)
             # CF has no method for a quantile, but lets a comment say how a value was picked.
-            method = "point (comment: the quantile of the members given by the coordinate)"
+            method = "point (the quantile of the members given by the coordinate)"
             result[f"{prefix}quantile"] = _described(values, field, "ensemble quantile", method)
             result["quantile"].attrs = {"long_name": "quantile of the members", "units": "1"}
         if name in limits:
@@ -91,7 +91,7 @@ def _exceedance(field: xr.DataArray, member: str, limits: Thresholds, dim: str) 
     threshold = xr.Dataset(coords={dim: coordinate})[dim]
     above = (field > threshold).where(field.notnull()).mean(member, skipna=False)
     above = above.transpose(dim, ...).astype(np.result_type(field.dtype, np.float32))
-    method = "mean (comment: of whether a member is above the threshold)"
+    method = "mean (of whether a member is above the threshold)"
     probability = _described(above, field, "exceedance probability", method)
     probability.attrs["units"] = "1"
     for key in ("standard_name", "units_metadata"):

@@ -11,7 +11,7 @@ import xarray as xr
 UNNAMED = "unnamed"
 MEMBER_DIMS = ("realization", "member", "number", "member_id")
 NAMES = {
-    "time": ("time", "valid_time", "t", "date", "datetime", "timestamp", "times"),
+    "time": ("time", "valid_time", "date", "datetime", "timestamp", "times", "t"),
     "latitude": ("lat", "latitude", "lats", "nav_lat", "xlat"),
     "longitude": ("lon", "longitude", "long", "lons", "nav_lon", "xlong"),
     "vertical": ("depth", "height", "altitude", "alt", "elevation", "level", "lev", "plev"),
@@ -37,6 +37,7 @@ def find(ds: xr.Dataset, role: str) -> Hashable | None:
     """The variable that plays `role`, one of the keys of NAMES."""
     by_attributes = [*ds.cf.coordinates.get(role, []), *ds.cf.standard_names.get(role, [])]
     by_name = [v for name in NAMES[role] for v in ds.variables if str(v).lower() == name]
+    by_name = [v for v in by_name if v in ds.coords or str(v).lower() != "t"]  # a temperature
     candidates = [v for v in by_name if v in by_attributes] + by_attributes + by_name
     if role == "time":
         candidates += ds.cf.axes.get("T", []) + [v for v in ds.variables if holds_dates(ds[v])]

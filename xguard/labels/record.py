@@ -15,7 +15,7 @@ from xguard.priors.frames import MEMORY_LIMIT, Frames
 from xguard.priors.gaussian import Layout
 
 BLOCKS = 24  # in a short record, so that folds and held-out blocks are spread through it
-BLOCK_FRAMES = (4, 160)
+LONGEST_BLOCK = 160  # frames
 READ_LIMIT = 2**22  # values read at once
 
 
@@ -35,7 +35,9 @@ class GriddedRecord:
         members = [None] if gridded.members is None else range(len(gridded.members))
         self.cases = list(product(range(len(gridded.trajectories)), members))
         roomy = max(16, MEMORY_LIMIT // (16 * self.state_size))
-        length = np.clip(min(len(steps) * len(self.cases) // BLOCKS, roomy), *BLOCK_FRAMES)
+        total = len(steps) * len(self.cases)
+        shortest = np.clip(total // 6, 4, 8)  # a held-out block should hold whole windows
+        length = np.clip(min(total // BLOCKS, roomy), shortest, LONGEST_BLOCK)
         runs = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1)
         pieces = [p for run in runs for p in np.array_split(run, max(1, -(-len(run) // length)))]
         self.blocks = [Block(*case, piece) for case in self.cases for piece in pieces]

@@ -108,7 +108,8 @@ def _rows(
     along: list[Hashable] = [
         v for v in source.data_vars if v in gridded.grid.dims or v == "trajectory"
     ]
-    along += [level] if (level := find(source, "vertical")) in source.data_vars else []
+    level = find(source.drop_vars(str(name)), "vertical")
+    along += [level] if level in source.data_vars else []
     chosen = source.set_coords(along).drop_vars(set(source.data_vars) - {name, *along})
     _require_one_value_per_point(chosen, name, gridded)
     table = flatten(chosen.assign_coords(_error=deviation))
@@ -203,7 +204,7 @@ def _one_for_each_step(rows: pd.DataFrame, gridded: Gridded) -> pd.DataFrame:
     for number, part in rows[repeated].drop_duplicates().groupby("variable"):
         variable = gridded.variables[number]
         method, groups = time_method(gridded.ds[variable].attrs), part.groupby(REPORT)
-        if (groups["level"].nunique() > 1).any():
+        if (part.groupby([*REPORT, "time"])["level"].nunique() > 1).any():
             raise ValueError(
                 f"The observations of {variable!r} are profiles, and the grid has no levels. "
                 "Select the level that it stands for."

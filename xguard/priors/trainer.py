@@ -128,7 +128,7 @@ class Trainer:
         self.curve.append((self.step, score))
         # The best of many tries gains a little by luck, so a gain must stand out from its noise.
         gains = ((self.untrained - squares) / (self.untrained.mean(0) + 1e-14)).mean(1)
-        luck = 2 * float(gains.std(correction=0)) / math.sqrt(len(gains))
+        luck = 2 * float(gains.std()) / math.sqrt(len(gains)) if len(gains) >= 8 else math.inf
         if score < self.curve[self.best_at][1] and float(gains.mean()) > max(luck, SMALLEST_GAIN):
             self.best, self.best_at = deepcopy(self.average), len(self.curve) - 1
 

@@ -95,7 +95,9 @@ def fit_diffusion(
             prior.order + 1,
             partial(jostled, prior),
         )
-        optimism = calibration.fit_residual_covariance(prior, feed)
+        optimism = torch.ones_like(prior.deviation)
+        if stages.report["mean"]["relative_error"] < 1:  # or else the base's covariance holds
+            optimism = calibration.fit_residual_covariance(prior, feed)
         stages.train("residual", prior.residual, partial(residual_error, prior), prior.order + 1)
         stages.train("joint", prior.joint, partial(joint_error, prior), prior.window)
 

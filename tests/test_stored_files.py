@@ -1,0 +1,33 @@
+"""Files in earlier formats must keep opening. Add to `stored`; never rewrite what is there."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import xarray as xr
+
+import xguard
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture(scope="module")
+def record():
+    return xr.load_dataset(STORED / "record.nc")
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "diffusion"])
+def test_version_1_models_give_the_forecasts_that_they_gave(record, kind):
+    result = record.guard.forecast(2, model=STORED / f"{kind}-1.safetensors", members=2, seed=0)
+    expected = xr.load_dataset(STORED / "forecasts-1.nc")[kind]
+    xr.testing.assert_allclose(result.u, expected, atol=1e-3)
+
+
+def test_a_version_1_checkpoint_resumes(record, tmp_path):
+    path = shutil.copy(STORED / "checkpoint-1.safetensors", tmp_path)
+    before = xguard.load(STORED / "diffusion-1.safetensors").training["stages"]["mean"]
+    model = record.guard.fit(steps=700, architecture=xguard.Architecture(4, 1, 2), checkpoint=path)
+    after = model.training["stages"]["mean"]
+    assert list(after["curve"][3]) == before["curve"][3]
+    assert after["steps"] > before["steps"]
+    assert after["relative_error"] <= before["relative_error"] < 1
