@@ -20,7 +20,7 @@ from xguard.priors.gaussian import FEWEST_FRAMES
 from xguard.sampling.coupled import Coupled
 from xguard.sampling.guard import Guard
 
-LONGEST_DEFAULT_LAG = 8
+LONGEST_DEFAULT_LAG = 4  # further back, 32 members add more sampling noise than information
 
 
 def assimilate(
