@@ -1,6 +1,6 @@
 """Time and peak memory on a large, dask-backed record that is generated as it is read.
 
-python examples/benchmarks/large_grid.py --frames 20000
+python examples/benchmarks/large_grid.py
 """
 
 import argparse
@@ -19,6 +19,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--size", type=int, default=256)
 parser.add_argument("--frames", type=int, default=20_000)
 parser.add_argument("--stations", type=int, default=5000)
+parser.add_argument("--steps", type=int, help="also train a diffusion prior for so many steps")
 args = parser.parse_args()
 
 CHUNK, MEMORY, DAYS = 16, 6, 3
@@ -71,6 +72,7 @@ for name, call in {
     spread = float(ensemble.var("realization", ddof=1).mean() ** 0.5)
     report(f"{name} of {DAYS} days, RMSE {error:.2f}, spread {spread:.2f}", began)
 
-began = time.perf_counter()
-record.guard.fit("diffusion", steps=20, seed=0)
-report("diffusion fit of 20 steps", began)
+if args.steps:
+    began = time.perf_counter()
+    record.guard.fit("diffusion", steps=args.steps, seed=0)
+    report(f"diffusion fit of {args.steps} steps", began)

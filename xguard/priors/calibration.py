@@ -16,6 +16,7 @@ from xguard.priors.objectives import residual_error
 
 LONGEST_LEAD = 100
 SMALL_ERROR = 0.2  # of the climate's standard deviation; beyond it, errors begin to saturate
+LARGEST_WIDENING = 1.5
 USEFUL_GAIN = 0.01  # in squared error, for a noise level to be worth a network call
 
 
@@ -66,7 +67,17 @@ def fit_residual_covariance(prior: DiffusionPrior, feed: Feed) -> Tensor:
     return _everywhere(prior, held_out / _rms_by_variable(prior, [prior.deviation[None]]))
 
 
-def useful_levels(prior: DiffusionPrior, feed: Feed, optimism: Tensor) -> tuple[float, ...]:
+def calibrate(prior: DiffusionPrior, feed: Feed, optimism: Tensor, denoiser_error: float) -> None:
+    """Widen Q to held-out errors, and choose the noise levels at which to use the denoiser."""
+    levels = _useful_levels(prior, feed, optimism) if denoiser_error < 1 else ()
+    prior.set_covariance(prior.covariance.scaled(optimism))
+    factor = _spread_factor(prior, feed)
+    prior.set_covariance(prior.covariance.scaled(factor))
+    # Widening also multiplies the mean that the denoiser learned, which then overshoots.
+    prior.levels = levels if float(factor.max()) <= LARGEST_WIDENING else ()
+
+
+def _useful_levels(prior: DiffusionPrior, feed: Feed, optimism: Tensor) -> tuple[float, ...]:
     """The noise levels at which the residual's denoiser beats the Gaussian on held-out data."""
     gaussian = deepcopy(prior.residual)
     for parameter in gaussian.network.layers.last.parameters():
@@ -90,7 +101,7 @@ def useful_levels(prior: DiffusionPrior, feed: Feed, optimism: Tensor) -> tuple[
     return tuple(s for s, gain in zip(NOISE_LEVELS, gains, strict=True) if gain > USEFUL_GAIN)
 
 
-def spread_factor(prior: DiffusionPrior, feed: Feed) -> Tensor:
+def _spread_factor(prior: DiffusionPrior, feed: Feed) -> Tensor:
     """By how much (state,) the noise must grow for spread to follow held-out error.
 
     A precise model of a deterministic system makes the same error for many steps running, which

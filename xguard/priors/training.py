@@ -101,10 +101,7 @@ def fit_diffusion(
         stages.train("residual", prior.residual, partial(residual_error, prior), prior.order + 1)
         stages.train("joint", prior.joint, partial(joint_error, prior), prior.window)
 
-        if stages.report["residual"]["relative_error"] < 1:
-            prior.levels = calibration.useful_levels(prior, feed, optimism)
-        prior.set_covariance(prior.covariance.scaled(optimism))
-        prior.set_covariance(prior.covariance.scaled(calibration.spread_factor(prior, feed)))
+        calibration.calibrate(prior, feed, optimism, stages.report["residual"]["relative_error"])
     report = {"seed": seed, "interrupted": stages.interrupted, "stages": stages.report}
     return prior.cpu().requires_grad_(False), report
 
