@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,13 +12,16 @@ import xarray as xr
 from xguard.calls.arguments import chosen_seed, positive_number, whole_number
 from xguard.dispatch.devices import check_device, choose_device, full_precision
 from xguard.dispatch.progress import training_bar
+from xguard.labels.axes import listed
 from xguard.labels.gridded import Gridded
 from xguard.labels.record import GriddedRecord
+from xguard.labels.reflection import Reflection
 from xguard.model import Model
 from xguard.priors.checkpoint import checkpoint_seed
-from xguard.priors.diffusion import Architecture
+from xguard.priors.diffusion import SHARES, Architecture
 from xguard.priors.frames import affordable
 from xguard.priors.gaussian import fit_gaussian
+from xguard.priors.symmetry import Mirror
 
 DEFAULT_MINUTES = 10
 
@@ -27,8 +31,9 @@ def fit(
     kind: str = "diffusion",
     *,
     minutes: float | None = None,
-    steps: int | None = None,
+    steps: int | Mapping[str, int] | None = None,
     periodic: Hashable | Sequence[Hashable] = (),
+    symmetries: Reflection | Sequence[Reflection] = (),
     history: int | None = None,
     architecture: Architecture | None = None,
     seed: int | None = None,
@@ -42,8 +47,11 @@ def fit(
             weights that do best on held-out blocks of time. Ctrl-C returns the best so far.
         minutes: The training budget; 10 if `steps` is not given either. Training ends sooner
             once the held-out error stops falling.
-        steps: A budget in optimiser steps, which unlike `minutes` gives repeatable weights.
+        steps: A budget in optimiser steps, which unlike `minutes` gives repeatable weights. A
+            mapping gives each network its own: "mean" and "residual" for the default method, and
+            "joint" for the paper's. One that is left out is not trained.
         periodic: Dimensions that wrap. A global longitude is recognised.
+        symmetries: Mirror images that the networks also train on, as `Reflection("x", odd="u")`.
         history: Frames that a step depends on; cross-validated by default. Give 1 where one frame
             is the whole state of a deterministic system.
         architecture: The size of the networks.
@@ -57,12 +65,13 @@ def fit(
     if minutes is None and steps is None:
         minutes = DEFAULT_MINUTES
     seconds = math.inf if minutes is None else 60 * positive_number("minutes", minutes)
-    most_steps = math.inf if steps is None else whole_number("steps", steps, 1)
+    most_steps, shares = _step_budget(steps)
     order = None if history is None else whole_number("history", history, 1)
     check_device(device)
 
     gridded = Gridded(ds)
     record = GriddedRecord(gridded, gridded.placement.wrapping(periodic or ()), gridded.steps)
+    mirrors = _mirrors(symmetries, gridded)
     if kind == "gaussian":
         return _gaussian_model(record, order)
 
@@ -80,7 +89,9 @@ def fit(
             record.layout(),
             order=order,
             architecture=architecture or Architecture(),
+            mirrors=mirrors,
             budget=Budget(seconds, most_steps),
+            shares=shares,
             seed=chosen_seed(seed),
             device=where,
             checkpoint=path,
@@ -91,6 +102,23 @@ def fit(
     if training["interrupted"]:
         print("Training was interrupted; this is the best model so far.")
     return model
+
+
+def _step_budget(steps: int | Mapping[str, int] | None) -> tuple[float, Mapping[str, float]]:
+    """The most steps in all, and each network's share."""
+    if not isinstance(steps, Mapping):
+        return math.inf if steps is None else whole_number("steps", steps, 1), SHARES
+    own = {name: whole_number(f"steps[{name!r}]", steps.get(name, 0), 0) for name in SHARES}
+    if set(steps) - set(SHARES) or not any(own.values()):
+        raise ValueError(f"steps={steps!r}: give steps for one or more of {listed(SHARES)}.")
+    return sum(own.values()), own
+
+
+def _mirrors(symmetries: Reflection | Sequence[Reflection], gridded: Gridded) -> list[Mirror]:
+    declared: Sequence[Any] = symmetries if isinstance(symmetries, list | tuple) else [symmetries]
+    if not all(isinstance(symmetry, Reflection) for symmetry in declared):
+        raise ValueError(f"symmetries={symmetries!r}: give one or more xguard.Reflection.")
+    return [symmetry.on(gridded) for symmetry in declared]
 
 
 def default_model(gridded: Gridded, steps: np.ndarray) -> Model:

@@ -25,14 +25,14 @@ class Band(nn.Module):
         """From (..., *fine) to (..., *coarse)."""
         if self.rows.numel():
             fields = self.rows @ fields
-        return fields @ self.columns.T if self.columns.numel() else fields
+        return fields.contiguous() @ self.columns.T if self.columns.numel() else fields
 
     def up(self, fields: Tensor) -> Tensor:
         if self.share == 1:
             return fields
         if self.rows.numel():
             fields = self.rows.T @ fields
-        return (fields @ self.columns if self.columns.numel() else fields) / self.share
+        return (fields.contiguous() @ self.columns if self.columns.numel() else fields) / self.share
 
     def forward(self, states: Tensor) -> Tensor:
         """The part of `states` (..., state) inside the band."""

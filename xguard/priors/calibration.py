@@ -106,7 +106,8 @@ def _spread_factor(prior: DiffusionPrior, feed: Feed) -> Tensor:
 
     A precise model of a deterministic system makes the same error for many steps running, which
     adds up faster than fresh noise of the one-step size. Forecasts are therefore compared for as
-    long as their error stays small; a noisy system's does not, and its factor is one.
+    long as their error stays small, with all leads added up; a noisy system's does not stay small,
+    and its factor is one.
     """
     frames, order = feed.held_out, prior.order
     leads = [k for k in range(1, LONGEST_LEAD + 1) if len(frames.ends(order + k)) >= 8]
@@ -114,7 +115,7 @@ def _spread_factor(prior: DiffusionPrior, feed: Feed) -> Tensor:
     rng = torch.Generator().manual_seed(0)
     first = ends - max(leads, default=1)
     control = noisy = frames.windows(first, order).to(feed.device)
-    factor = torch.ones(prior.geometry.size, device=feed.device)
+    totals = torch.zeros(2, prior.geometry.variables, device=feed.device)
     for lead in leads:
         phase = frames.phase[first + lead].to(feed.device)
         control = shifted(control, prior.mean(control, phase))
@@ -126,9 +127,7 @@ def _spread_factor(prior: DiffusionPrior, feed: Feed) -> Tensor:
         if not float(_rms_by_variable(prior, [miss]).max()) < SMALL_ERROR:
             break
         # Medians over cases, because a few fast-growing errors would rule a mean.
-        error, width = (
-            d.unflatten(1, prior.geometry.active.shape).norm(dim=2).median(0).values
-            for d in (miss, noisy[:, -1] - control[:, -1])
-        )
-        factor = _everywhere(prior, (error / width).nan_to_num(1).clamp(0.5, 20))
-    return factor
+        both = torch.stack([miss, noisy[:, -1] - control[:, -1]])
+        totals += both.unflatten(2, prior.geometry.active.shape).square().sum(3).median(1).values
+    error, width = totals.sqrt()
+    return _everywhere(prior, (error / width).nan_to_num(1).clamp(0.5, 20))

@@ -16,6 +16,8 @@ from xguard.priors.prior import Guide, Prior
 
 NOISE_LEVELS = (4.0, 2.3, 1.4, 0.9, 0.55, 0.33, 0.19, 0.1, 0.05, 0.025)
 SPIN_UP = 200  # most steps that the networks get to turn a Gaussian start into their own
+# Of a training budget. What a network leaves, having stalled, goes to the later ones.
+SHARES = {"mean": 0.7, "residual": 0.15, "joint": 0.15}
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Architecture:
     """The size of a diffusion prior's networks.
 
     `width` is channels and `depth` residual blocks. `window` is the number of frames that the
-    joint model of `method="guard"` denoises together.
+    joint model of the paper's methods denoises together.
     """
 
     width: int = 32
@@ -132,3 +134,12 @@ class DiffusionPrior(Prior):
 
     def denoise(self, noisy: Tensor, sigma: Tensor, phase: Tensor) -> Tensor:
         return self.joint(noisy, sigma, phase)[0]
+
+    def require_window_denoiser(self) -> None:
+        # Untrained, it knows nothing of space, and would fill the grid with white noise.
+        if not bool(self.joint.network.layers.last.weight.any()):
+            raise ValueError(
+                "This method needs the model's joint network, which was not trained or gained "
+                "nothing on held-out data. Use the default method, or fit with more steps for it, "
+                "as in steps={'mean': 5000, 'joint': 20000}."
+            )

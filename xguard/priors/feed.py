@@ -1,6 +1,6 @@
 """Batches of windows from a record of any size, split into training and held-out blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from xguard.priors.climatology import Climatology
 from xguard.priors.frames import Frames, Record, affordable
+from xguard.priors.symmetry import Mirror
 
 HELD_OUT_EVERY = 8  # blocks
 STEPS_PER_TURN = 250  # on the blocks in memory, before reading others
@@ -27,8 +28,14 @@ class Feed:
     """Standardised windows on `device`. No window reaches across the split or a gap."""
 
     def __init__(
-        self, record: Record, climatology: Climatology, device: torch.device, batch: int
+        self,
+        record: Record,
+        climatology: Climatology,
+        device: torch.device,
+        batch: int,
+        mirrors: Sequence[Mirror] = (),
     ) -> None:
+        self.mirrors = mirrors
         self.record, self.climatology, self.device, self.batch = record, climatology, device, batch
         self.blocks, held = split(record)
         self.held_out = climatology.standardise(record.read(affordable(record, held)))
@@ -45,23 +52,27 @@ class Feed:
             self._turn = turn
         return self._loaded[1]
 
-    def random(self, length: int, step: int, rng: np.random.Generator) -> Batch:
-        """The training batch of this step."""
+    def random(self, count: int, length: int, step: int, rng: np.random.Generator) -> Batch:
+        """This step's `count` training windows. Each mirror turns about half of them."""
         for turn in (step // STEPS_PER_TURN, 0):  # the first turn is known to hold windows
             frames = self.training(turn)
             if length not in self._ends:
                 self._ends[length] = frames.ends(length)
             if len(ends := self._ends[length]):
                 break
-        return self._batch(frames, ends[rng.integers(len(ends), size=self.batch)], length)
+        ends = ends[rng.integers(len(ends), size=count)]
+        windows = frames.windows(ends, length)
+        for mirror in self.mirrors:
+            turned = torch.from_numpy(rng.random(count) < 0.5)
+            phase = frames.with_values(frames.phase).windows(ends[turned], length).flatten(0, 1)
+            image = mirror.of_anomalies(windows[turned].flatten(0, 1), phase, self.climatology)
+            windows[turned] = image.view(-1, *windows.shape[1:])
+        return windows.to(self.device), frames.phase[ends].to(self.device)
 
     def sweep(self, frames: Frames, length: int, most: int) -> Iterator[Batch]:
         """Up to `most` evenly spread windows of `frames`, in batches."""
         for ends in spread(frames.ends(length), most).split(2 * self.batch):
-            yield self._batch(frames, ends, length)
-
-    def _batch(self, frames: Frames, ends: Tensor, length: int) -> Batch:
-        return frames.windows(ends, length).to(self.device), frames.phase[ends].to(self.device)
+            yield frames.windows(ends, length).to(self.device), frames.phase[ends].to(self.device)
 
 
 def spread(ends: Tensor, most: int) -> Tensor:

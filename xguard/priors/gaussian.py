@@ -73,21 +73,19 @@ class GaussianPrior(Prior):
         covariance = self.window_covariance().to(noisy.device)
         denoised = torch.empty_like(noisy)
         for levels in sigma.unique(dim=0):
-            rows = (sigma == levels).all(1)
+            rows = (sigma == levels).all(1).expand(len(noisy))
             variance = levels.double().repeat_interleave(self.geometry.size) ** 2 + 1e-12
             root = torch.linalg.cholesky(covariance + variance.diag())
             weights = torch.cholesky_solve(noisy[rows].flatten(1).T.double(), root)
             denoised[rows] = (weights.T @ covariance).float().view(-1, *noisy.shape[1:])
         return denoised
 
+    def require_window_denoiser(self) -> None:
+        require_small_window(self.geometry.size, max(self.window, self.order))
+
     def window_covariance(self) -> Tensor:
         """The stationary covariance of `window` consecutive frames, for small grids only."""
         size, frames = self.geometry.size, max(self.window, self.order)
-        if size * frames > EXACT_WINDOW_LIMIT:
-            raise ValueError(
-                f"The Gaussian prior denoises windows of at most {EXACT_WINDOW_LIMIT} values, and "
-                f"this one has {size * frames}. Use the default method, or a diffusion prior."
-            )
         if self._window_covariance is None:
             basis = torch.eye(size * frames, device=self.geometry.points.device)
             windows = basis.view(-1, frames, size)
@@ -99,6 +97,15 @@ class GaussianPrior(Prior):
             kept = size * self.window
             self._window_covariance = total[-kept:, -kept:]
         return self._window_covariance
+
+
+def require_small_window(state_size: int, frames: int = GaussianPrior.window) -> None:
+    if state_size * frames > EXACT_WINDOW_LIMIT:
+        raise ValueError(
+            f"A Gaussian prior denoises windows of at most {EXACT_WINDOW_LIMIT} values, and this "
+            f"method's have {state_size * frames}. Use the default method, or pass a diffusion "
+            "prior as model=."
+        )
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,9 @@ class Convolution(nn.Conv2d):
 
 
 class Network(nn.Module):
-    """Wide linear filters in and out, with gated residual blocks `silu(u) * v` between.
+    """Wide linear filters in and out, with gated residual blocks `g(u) * v` between.
+
+    Each gate g starts as linear, which suits the quadratic terms of a flow, and can bend to silu.
 
     Maps fields (batch, inputs, *shape) and numbers (batch, conditions) to fields
     (batch, outputs, *shape). A line is a grid with one row. An untrained network returns zero,
@@ -63,7 +65,7 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         line = min(shape) == 1
-        radius = 12 if line else 2
+        radius = 6 if line else 2
         self.first = Convolution(inputs, width, shape, periodic, radius=radius)
         # On a map, wide filters cost too much, so the blocks dilate to see as far.
         self.gates = nn.ModuleList(
@@ -72,6 +74,7 @@ class Network(nn.Module):
             )
             for i in range(depth)
         )
+        self.bends = nn.Parameter(torch.zeros(depth * width))
         self.mixes = nn.ModuleList(nn.Conv2d(width, width, 1) for _ in range(depth))
         self.last = Convolution(width, outputs, shape, periodic, radius=radius)
         for parameter in self.last.parameters():
@@ -86,7 +89,7 @@ class Network(nn.Module):
 
     def forward(self, fields: Tensor, conditions: Tensor) -> Tensor:
         hidden = self.first(fields.clamp(-INPUT_LIMIT, INPUT_LIMIT))
-        shifts = None
+        bends, shifts = self.bends.view(len(self.gates), -1, 1, 1), None
         if self.embedding is not None:
             shifts = self.embedding(conditions)[..., None, None].chunk(len(self.gates), 1)
         for i, (gate, mix) in enumerate(zip(self.gates, self.mixes, strict=True)):
@@ -96,5 +99,5 @@ class Network(nn.Module):
             bounded = hidden * size.clamp_min(1).rsqrt()
             both = gate(bounded) if shifts is None else gate(bounded) + shifts[i]
             u, v = both.chunk(2, 1)
-            hidden = hidden + mix(F.silu(u) * v)
+            hidden = hidden + mix(torch.lerp(u / 2, F.silu(u), bends[i]) * v)
         return self.last(hidden)

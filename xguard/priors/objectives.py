@@ -11,11 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xguard.priors.blur import Blur
 from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
 from xguard.priors.learned import JOINT_NOISE
+from xguard.priors.prior import ABSENT
 
 JOSTLE = 3.0  # more costs precision
-LARGEST_JOSTLE = 0.02  # of the climate's standard deviation; a noisy record needs none
+ENOUGH_JOSTLE = 0.02  # of the climate's standard deviation; a noisy record needs no more
+LARGEST_JOSTLE = 0.2
+PRECISE = 0.1  # of the linear forecast's RMSE; above it, large scales are too few to learn from
+DECISIVE_NOISE = (0.01, 0.15)  # where a guided window settles on its history
 
 
 def mean_error(
@@ -25,18 +30,35 @@ def mean_error(
     return (miss / prior.correction.error)[:, None]
 
 
-def jostled(
-    prior: DiffusionPrior, windows: Tensor, rmse: float, rng: np.random.Generator
-) -> Tensor:
-    """`windows` with white noise on their history, a few times the mean's own `rmse`.
+class Precision:
+    """What training adds for a record so predictable that small errors decide its forecasts."""
 
-    A deterministic record never shows how a disturbance dies out. Without this, a precise network
-    keeps or amplifies its own errors and the increments of an analysis, and slowly blows up.
-    """
-    size = (JOSTLE * rmse * prior.correction.error).clamp_max(LARGEST_JOSTLE)
-    noise = size * prior.geometry.active.flatten() * _normal(windows, rng, tuple(windows.shape))
-    noise[:, -1] = 0
-    return windows + noise
+    def __init__(self, prior: DiffusionPrior) -> None:
+        self.error, self.active = prior.correction.error, prior.geometry.active.flatten()
+        self.blurs = [Blur(prior.geometry, prior.band, width) for width in (0.5, 1, 2, 4)]
+
+    def jostled(
+        self, windows: Tensor, rmse: float, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """`windows` with small-scale noise on their history, and a weight for each one's error.
+
+        A deterministic record never shows how a disturbance dies out. Without this, a precise
+        network keeps or amplifies its own errors and an analysis's increments, and blows up. The
+        noise runs from a few times the mean's own `rmse` to that of a rough start, and the weights
+        undo its size. Noise at large scales would persist, and so only blur the target.
+        """
+        noise = _normal(windows, rng, tuple(windows.shape))
+        for _ in range(2):
+            noise = noise - self.blurs[2](noise)
+        noise[:, -1] = 0
+        least = (JOSTLE * rmse * self.error).clamp_max(ENOUGH_JOSTLE)
+        power = _like(windows, rng.random((len(windows), 1, 1))) * (rmse < PRECISE)
+        growth = (LARGEST_JOSTLE / least) ** power
+        return windows + least * growth * self.active * noise, 1 / growth
+
+    def scales(self, errors: Tensor, rmse: float) -> list[Tensor]:
+        """Smoothed `errors`, to be minimised too: the large scales are the ones that last."""
+        return [blur(errors) for blur in self.blurs] if rmse < PRECISE else []
 
 
 def residual_error(
@@ -65,16 +87,36 @@ def residual_error(
 def joint_error(
     prior: DiffusionPrior, windows: Tensor, phase: Tensor, rng: np.random.Generator
 ) -> Tensor:
-    """Half the windows are equally noisy; the rest have a clean history or a level per frame."""
-    batch, length = windows.shape[:2]
-    sigma = _log_uniform(rng, *JOINT_NOISE, (batch, length))
-    pattern = rng.random((batch, 1))
-    sigma = np.where(pattern < 0.8, sigma[:, :1], sigma)
-    clean = (pattern < 0.3) & (np.arange(length) < rng.integers(1, length, (batch, 1)))
-    levels = _like(windows, np.where(clean, 0, sigma))
-    noisy = windows + levels[..., None] * _normal(windows, rng, tuple(windows.shape))
-    estimate, error = prior.joint(noisy, levels, phase)
-    return (estimate - windows) / error.clamp_min(1e-6)
+    """Over the patterns of noise that the samplers use; mostly, all frames are equally noisy.
+
+    Each window meets its noise with both signs. What no denoiser can remove then mostly cancels
+    from the gradient, where it would drown the small errors that add up in a forecast.
+    """
+    levels = _like(windows, window_levels(rng, *windows.shape[:2]))
+    present = (levels < ABSENT)[..., None]
+    noise = levels[..., None] * _normal(windows, rng, tuple(windows.shape))
+    noisy = torch.cat([present * (windows + noise), present * (windows - noise)])
+    estimate, error = prior.joint(noisy, levels.repeat(2, 1), phase.repeat(2, 1))
+    misses = (estimate.unflatten(0, (2, -1)) - windows) / error[: len(windows)].clamp_min(1e-6)
+    return (present * misses).transpose(0, 1).flatten(1, 2)
+
+
+def window_levels(rng: np.random.Generator, batch: int, length: int) -> np.ndarray:
+    """σ (batch, length). Some windows lack their last frames, and some have a cleaner history."""
+
+    def chance(probability: float) -> np.ndarray:
+        return rng.random((batch, 1)) < probability
+
+    def level(bounds: tuple[float, float], frames: int = 1) -> np.ndarray:
+        return _log_uniform(rng, *bounds, (batch, frames))
+
+    frame = np.arange(length)
+    sigma = np.where(chance(0.5), level(DECISIVE_NOISE), level(JOINT_NOISE))
+    sigma = np.where(chance(0.05), level(JOINT_NOISE, length), sigma)
+    used = np.where(chance(0.2), rng.integers(1, length, (batch, 1)), length)
+    history = np.where(chance(0.2), rng.integers(0, used), 0)
+    given = np.where(chance(0.5), 0, level((JOINT_NOISE[0], DECISIVE_NOISE[1])))
+    return np.where(frame < history, given, np.where(frame < used, sigma, ABSENT))
 
 
 def _log_uniform(

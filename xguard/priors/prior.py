@@ -12,6 +12,9 @@ from xguard.priors.geometry import Geometry
 Guide = Callable[[Tensor, float], Tensor]
 """Turns a draw from N(m, v Q), given with v, into a draw conditioned on observations."""
 
+ABSENT = 1e4
+"""The noise level of a frame that is left out of a window. Its value is given as zero."""
+
 
 class Prior(nn.Module, ABC):
     """A Markov process of standardised anomalies.
@@ -46,6 +49,10 @@ class Prior(nn.Module, ABC):
     def denoise(self, noisy: Tensor, sigma: Tensor, phase: Tensor) -> Tensor:
         """E[x | x + sigma ε] for windows (members, window, state) and white noise ε.
 
-        `sigma` (members, window) is each frame's own noise level; zero means known. `phase` is
-        that of the last frame.
+        `sigma` (1 or members, window) is each frame's own noise level; zero means known. `phase`
+        (1 or members, 2) is that of the last frame.
         """
+
+    @abstractmethod
+    def require_window_denoiser(self) -> None:
+        """Raise a ValueError, with the remedy, if `denoise` cannot be used."""

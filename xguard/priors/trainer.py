@@ -13,6 +13,7 @@ from pytorch_optimizer import SOAP
 from torch import Tensor, nn
 
 from xguard.priors.feed import Feed
+from xguard.priors.objectives import Precision
 
 LEARNING_RATE = 3e-3
 WARM_UP = 50  # steps
@@ -20,8 +21,6 @@ PATIENCE = 600  # steps without a gain, beyond the number that the last gain too
 SMALLEST_GAIN = 1e-3  # of the squared error; less is not worth leaving the Gaussian estimate for
 
 Objective = Callable[[Tensor, Tensor, np.random.Generator], Tensor]
-Augment = Callable[[Tensor, float, np.random.Generator], Tensor]
-"""Changes every other training window, given the objective's present RMSE on the rest."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +50,14 @@ class Trainer:
         objective: Objective,
         feed: Feed,
         *,
+        batch: int,
         length: int,
         variables: int,
         key: tuple[int, int],
-        augment: Augment | None = None,
+        precision: Precision | None = None,
     ) -> None:
-        self.network, self.objective, self.feed = network, objective, feed
-        self.length, self.variables, self.key, self.augment = length, variables, key, augment
+        self.network, self.objective, self.feed, self.batch = network, objective, feed, batch
+        self.length, self.variables, self.key, self.precision = length, variables, key, precision
         self.weights = list(network.parameters())
         self.optimiser = SOAP(
             self.weights,
@@ -70,7 +70,7 @@ class Trainer:
         self.average, self.best = self._copy(), self._copy()
         self.untrained = self._held_out_squares()
         self.step, self.seconds = 0, 0.0
-        self.rmse = 1.0  # of recent training windows that were not augmented
+        self.rmse = 1.0  # of recent training windows that were not jostled
         self.curve: list[tuple[int, float]] = []  # steps, and the held-out log error after them
         self.best_at = 0  # index into the curve
 
@@ -105,13 +105,15 @@ class Trainer:
         rng = np.random.default_rng([*self.key, self.step + 1])
         self.optimiser.param_groups[0]["lr"] = rate
         self.optimiser.zero_grad()
-        windows, phase = self.feed.random(self.length, self.step, rng)
-        if self.augment:
-            windows[::2] = self.augment(windows[::2], self.rmse, rng)
+        windows, phase = self.feed.random(self.batch, self.length, self.step, rng)
+        weights = torch.ones_like(windows[:, :1])
+        if self.precision:
+            windows[::2], weights[::2] = self.precision.jostled(windows[::2], self.rmse, rng)
         with torch.enable_grad():
-            errors = self.objective(windows, phase, rng)
+            errors = weights * self.objective(windows, phase, rng)
             squares = self._mean_squares(errors)
-            self._log_error(squares).backward()
+            smoothed = self.precision.scales(errors, self.rmse) if self.precision else []
+            self._log_error(torch.cat([squares, *map(self._mean_squares, smoothed)], 1)).backward()
         if bool(nn.utils.clip_grad_norm_(self.weights, 1.0).isfinite()):
             self.optimiser.step()
             self.rmse += 0.1 * (float(squares[1::2].detach().mean().sqrt()) - self.rmse)

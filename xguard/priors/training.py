@@ -4,7 +4,7 @@ import hashlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict
@@ -18,15 +18,14 @@ from torch import nn
 from xguard.priors import calibration, storage
 from xguard.priors.band import sufficient_shape
 from xguard.priors.checkpoint import read_checkpoint, write_checkpoint
-from xguard.priors.diffusion import Architecture, DiffusionPrior
+from xguard.priors.diffusion import SHARES, Architecture, DiffusionPrior
 from xguard.priors.feed import Feed, split, spread
 from xguard.priors.frames import Record, affordable
 from xguard.priors.gaussian import Layout, fit_gaussian
-from xguard.priors.objectives import joint_error, jostled, mean_error, residual_error
-from xguard.priors.trainer import Augment, Budget, Objective, Trainer
+from xguard.priors.objectives import Precision, joint_error, mean_error, residual_error
+from xguard.priors.symmetry import Mirror
+from xguard.priors.trainer import Budget, Objective, Trainer
 
-# Of the budget. What a stage leaves, having stalled, goes to the later ones.
-SHARES = {"mean": 0.7, "residual": 0.15, "joint": 0.15}
 CHECKPOINT_SECONDS = 30
 
 Progress = Callable[[float, str, float], None]
@@ -40,7 +39,9 @@ def fit_diffusion(
     *,
     order: int | None,
     architecture: Architecture,
+    mirrors: Sequence[Mirror],
     budget: Budget,
+    shares: Mapping[str, float],
     seed: int,
     device: torch.device,
     checkpoint: Path | None,
@@ -54,6 +55,7 @@ def fit_diffusion(
         "history": order,
         "periodic": list(layout.periodic),
         "architecture": asdict(architecture),
+        "symmetries": [storage.digest({}, asdict(mirror)) for mirror in mirrors],
         "seed": seed,
     }
     if checkpoint and checkpoint.exists():
@@ -64,9 +66,15 @@ def fit_diffusion(
         states = {"base": {"header": storage.describe(fitted), "tensors": fitted.state_dict()}}
     base = storage.rebuild_gaussian(**states["base"])
     del frames
+    if not all(mirror.keeps(base.climatology) for mirror in mirrors):
+        raise ValueError(
+            "The record lacks a symmetry that was declared: in the mirror, its mean or its domain "
+            "is another. Check which variables are odd=, or leave the symmetry out."
+        )
     points = 2**12 if device.type == "cpu" else 2**17
     batch = min(max(points // base.geometry.cells, 4), 128)
-    feed = Feed(record, deepcopy(base.climatology), device, batch)  # the copy stays on the CPU
+    # The copy of the climatology stays on the CPU.
+    feed = Feed(record, deepcopy(base.climatology), device, batch, mirrors)
     longest = max(base.order + 1, architecture.window)
     if not (len(feed.held_out.ends(longest)) and len(feed.training().ends(longest))):
         raise ValueError(
@@ -86,14 +94,14 @@ def fit_diffusion(
         if checkpoint:
             write_checkpoint(checkpoint, identity, states)
 
-    stages = _Stages(feed, base.geometry.variables, budget, seed, states, save, progress)
+    stages = _Stages(feed, base.geometry.variables, budget, shares, seed, states, save, progress)
     with stages.interruptible():
         stages.train(
             "mean",
             prior.correction,
             partial(mean_error, prior),
             prior.order + 1,
-            partial(jostled, prior),
+            Precision(prior),
         )
         optimism = torch.ones_like(prior.deviation)
         if stages.report["mean"]["relative_error"] < 1:  # or else the base's covariance holds
@@ -114,13 +122,14 @@ class _Stages:
         feed: Feed,
         variables: int,
         budget: Budget,
+        shares: Mapping[str, float],
         seed: int,
         states: dict[str, Any],
         write: Callable[[], None],
         progress: Progress,
     ) -> None:
         self.feed, self.budget, self.seed, self.progress = feed, budget, seed, progress
-        self.variables, self.states, self.write = variables, states, write
+        self.variables, self.shares, self.states, self.write = variables, shares, states, write
         self.report: dict[str, Any] = {}
         self.interrupted = False
         self.saved_at = time.monotonic()
@@ -149,7 +158,7 @@ class _Stages:
         network: nn.Module,
         objective: Objective,
         length: int,
-        augment: Augment | None = None,
+        precision: Precision | None = None,
     ) -> None:
         names = list(SHARES)
         key = (self.seed, names.index(name))
@@ -157,17 +166,21 @@ class _Stages:
             network,
             objective,
             self.feed,
+            batch=self.feed.batch // 2 if name == "joint" else self.feed.batch,  # it pairs them
             length=length,
             variables=self.variables,
             key=key,
-            augment=augment,
+            precision=precision,
         )
         if name in self.states:
             trainer.restore(self.states[name])
         seconds = sum(stage["seconds"] for stage in self.report.values())
         steps = sum(stage["steps"] for stage in self.report.values())
-        share = SHARES[name] / sum(SHARES[later] for later in names[key[1] :])
-        own = Budget(share * (self.budget.seconds - seconds), share * (self.budget.steps - steps))
+        own = Budget(0, 0)
+        if self.shares[name]:
+            share = self.shares[name] / sum(self.shares[later] for later in names[key[1] :])
+            left = self.budget.seconds - seconds, self.budget.steps - steps
+            own = Budget(share * left[0], round(share * left[1], 6))
 
         def save() -> None:
             if name == "mean":  # the residual is about the mean, so its training is now void
