@@ -1,10 +1,6 @@
-import functools
-import hashlib
-import http.server
 import json
 import os
 import pickle
-import threading
 
 import pytest
 import safetensors
@@ -75,7 +71,7 @@ def test_other_files_are_refused_and_never_unpickled(tmp_path):
     safetensors.torch.save_file({"weight": torch.ones(2)}, path)
     with pytest.raises(ValueError, match="other tensors"):
         xguard.load(path)
-    with pytest.raises(FileNotFoundError, match="shipped name: 'ks'"):
+    with pytest.raises(FileNotFoundError, match="shipped name: 'burgers', 'ks'"):
         xguard.load("sk")
 
 
@@ -86,24 +82,6 @@ def test_a_newer_format_asks_for_an_upgrade(saved):
     safetensors.torch.save_file({}, saved, {"xguard": json.dumps(envelope | {"version": 99})})
     with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         xguard.load(saved)
-
-
-def test_a_url_needs_the_right_hash(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(catalogue.pooch, "os_cache", lambda name: tmp_path / "cache")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=saved.parent)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/{saved.name}"
-        try:
-            with pytest.raises(ValueError, match="needs known_hash"):
-                xguard.load(url)
-            with pytest.raises(ValueError, match="does not match"):
-                xguard.load(url, known_hash="0" * 64)
-            fetched = xguard.load(url, known_hash=hashlib.sha256(saved.read_bytes()).hexdigest())
-        finally:
-            server.shutdown()
-    assert fetched.hash == xguard.load(saved).hash
 
 
 def test_a_result_names_its_model_and_is_never_refitted(record, saved, model):

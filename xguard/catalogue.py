@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-import pooch
 import xarray as xr
 
+from xguard.download import is_url, retrieve
 from xguard.labels.axes import listed
 from xguard.model import Model
 
@@ -42,13 +42,7 @@ def load(source: str | os.PathLike[str], *, known_hash: str | None = None) -> Mo
             "model=. To keep such a model, save it before its first use, or call "
             "xguard.load(result.attrs['xguard_model']).save(path) in the process that fitted it."
         )
-    if text.startswith(("http://", "https://")):
-        if not known_hash:
-            raise ValueError(
-                "A model at a URL needs known_hash='sha256:...', the checksum of the file."
-            )
-        text = pooch.retrieve(text, known_hash, path=pooch.os_cache("xguard"))
-    path = Path(text).expanduser().absolute()
+    path = retrieve(text, known_hash) if is_url(text) else Path(text).expanduser().absolute()
     if not path.is_file():
         raise FileNotFoundError(
             f"There is no model file {path}. Give the path of one, or a shipped name: "

@@ -1,5 +1,8 @@
-"""Simulated records, labelled and seeded."""
+"""Simulated records, labelled and seeded, and real samples."""
 
 from xguard.datasets.kuramoto_sivashinsky import ks
+from xguard.datasets.lorenz import lorenz96
+from xguard.datasets.samples import fetch
+from xguard.datasets.viscous_burgers import burgers
 
-__all__ = ["ks"]
+__all__ = ["burgers", "fetch", "ks", "lorenz96"]

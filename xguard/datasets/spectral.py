@@ -3,8 +3,38 @@
 from collections.abc import Callable
 
 import numpy as np
+from scipy import fft
 
 Step = Callable[[np.ndarray], np.ndarray]
+
+
+def advected_path(
+    start: np.ndarray,
+    length: float,
+    growth: Step,
+    *,
+    frame_step: float,
+    frames: int,
+    skip: int,
+    substeps: int,
+) -> np.ndarray:
+    """Solve u_t + u u_x = L u on a ring, where L multiplies wavenumber k by `growth(k)`.
+
+    Returns (..., frames, points) from `start` (..., points), after `skip` dropped frames.
+    """
+    k = 2 * np.pi * fft.rfftfreq(start.shape[-1], length / start.shape[-1])
+
+    def advection(modes: np.ndarray) -> np.ndarray:
+        return -0.5j * k * fft.rfft(fft.irfft(modes) ** 2)
+
+    step, modes = etdrk4(growth(k), advection, frame_step / substeps), fft.rfft(start)
+    path = np.empty((*start.shape[:-1], frames, start.shape[-1]))
+    for frame in range(-skip, frames):
+        for _ in range(substeps):
+            modes = step(modes)
+        if frame >= 0:
+            path[..., frame, :] = fft.irfft(modes)
+    return path
 
 
 def etdrk4(linear: np.ndarray, nonlinear: Step, dt: float) -> Step:

@@ -1,0 +1,73 @@
+"""What the simulators share: sizes, the cache of long runs, and labels."""
+
+import hashlib
+import numbers
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pooch
+import xarray as xr
+
+from xguard.version import __version__
+
+CACHED_VALUES = 2**22  # in a run, from which reading it is worth the disk
+
+
+def generator(frames: int, trajectories: int | None, seed: int) -> np.random.Generator:
+    """The source of a run's starts, once its arguments are checked."""
+    given = {"frames": (frames, 1), "seed": (seed, 0)}
+    if trajectories is not None:
+        given["trajectories"] = trajectories, 1
+    for name, (value, least) in given.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+            raise ValueError(f"{name}={value!r}: give a whole number of at least {least}.")
+    return np.random.default_rng(seed)
+
+
+def cached(name: str, start: np.ndarray, frames: int, run: Callable[[], np.ndarray]) -> np.ndarray:
+    """`run()`, which goes from `start` for `frames`, in float32. Long ones are kept on disk."""
+    if start.size * frames < CACHED_VALUES:
+        return run().astype(np.float32)
+    key = hashlib.sha256(f"{__version__} {frames}".encode() + start.tobytes()).hexdigest()[:24]
+    path = Path(pooch.os_cache("xguard")) / f"{name}-{key}.npz"
+    with suppress(Exception), np.load(path) as file:  # absent or damaged: the archive has a CRC
+        return file["u"]
+    values = run().astype(np.float32)
+    with suppress(OSError):  # a full or read-only home costs only time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            np.savez(partial := Path(folder) / path.name, u=values)
+            partial.replace(path)
+    return values
+
+
+def labelled(
+    u: np.ndarray,
+    *,
+    frame_step: float,
+    length: float,
+    title: str,
+    long_name: str,
+    model: str | None,
+    single: bool,
+) -> xr.Dataset:
+    """`u` (trajectories, frames, points) on a ring of `length`, naming the shipped `model`."""
+    count, frames, points = u.shape
+    named = {"xguard_model": model} if model else {}
+    ds = xr.Dataset(
+        {"u": (("trajectory", "time", "x"), u, {"long_name": long_name, "units": "1", **named})},
+        {
+            "trajectory": np.arange(count),
+            "time": ("time", np.arange(frames) * frame_step, {"long_name": "time", "units": "1"}),
+            "x": (
+                "x",
+                np.arange(points) * length / points,
+                {"long_name": "position", "units": "1"},
+            ),
+        },
+        {"title": title, **named},
+    )
+    return ds.isel(trajectory=0, drop=True) if single else ds
