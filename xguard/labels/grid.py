@@ -51,19 +51,21 @@ class Grid:
             columns += circle if wraps else [index]
         return np.stack(columns, -1).reshape(self.cells, -1)
 
+    def difference(self, other: "Grid") -> str | None:
+        if self.dims != other.dims or self.shape != other.shape:
+            return "the dimensions differ"
+        if shifted := [d for d in self.dims if not self._same_labels(other, d)]:
+            return f"the values of {listed(shifted)} differ"
+        if not self._same_positions(other):
+            return "the latitudes and longitudes of the cells differ"
+        return None
+
     def require_same(self, model: "Grid") -> None:
-        if self.dims != model.dims or self.shape != model.shape:
-            difference = "the dimensions differ"
-        elif shifted := [d for d in self.dims if not self._same_labels(model, d)]:
-            difference = f"the values of {listed(shifted)} differ"
-        elif not self._same_positions(model):
-            difference = "the latitudes and longitudes of the cells differ"
-        else:
-            return
-        raise ValueError(
-            f"The data are on the grid {self}, and the model on {model}: {difference}. Regrid "
-            "the data to the model's grid, or fit a model on this one."
-        )
+        if difference := self.difference(model):
+            raise ValueError(
+                f"The data are on the grid {self}, and the model on {model}: {difference}. Regrid "
+                "the data to the model's grid, or fit a model on this one."
+            )
 
     def _same_labels(self, other: "Grid", dim: str) -> bool:
         axis = self.dims.index(dim)

@@ -1,0 +1,62 @@
+"""A gridded truth, put on the times, cells and units of the result that it is to judge."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import xarray as xr
+
+from xguard.labels.axes import Axes, find_axes, listed
+from xguard.labels.clock import TOLERANCE, calendar_of, to_numbers
+from xguard.labels.grid import place
+from xguard.labels.units import conversion
+
+
+def laid_out_like(ds: xr.Dataset, axes: Axes, truth: xr.Dataset) -> dict[Hashable, xr.DataArray]:
+    """Each variable of `ds` from `truth`, with the dimensions of `ds` and no coordinates."""
+    theirs = find_axes(truth)
+    if missing := [name for name in axes.variables if name not in theirs.variables]:
+        raise ValueError(f"The truth lacks {listed(missing)}. Rename it, or select variables.")
+    here, there = place(ds, axes), place(truth, theirs)
+    if difference := here.grid.difference(there.grid):
+        raise ValueError(
+            f"The result is on the grid {here.grid}, and the truth on {there.grid}: {difference}. "
+            "Regrid one to the other."
+        )
+
+    rows = {
+        dim: their_order[np.argsort(order)]
+        for dim, order, their_order in zip(there.dims, here.order, there.order, strict=True)
+    }
+    rows[theirs.time_dim] = _rows_at(ds[axes.time].values, truth[theirs.time].values)
+    truth = truth.isel(rows).squeeze([dim for dim in theirs.space if dim not in rows], drop=True)
+    names = dict(zip(rows, (*here.dims, axes.time_dim), strict=True))
+    for own, their in (("trajectory", theirs.trajectory), (axes.member, theirs.member)):
+        if own and their and (own in ds.dims or own in ds.coords):
+            if not np.isin(ds[own], truth[their]).all():
+                raise ValueError(f"The truth lacks some labels of {own!r}. Select those of both.")
+            truth, names[their] = truth.sel({their: ds[own].values}), own
+
+    fields = {}
+    for name in axes.variables:
+        source, target = (part[name].attrs.get("units") for part in (truth, ds))
+        factor, offset = conversion(source, target, f"The truth's {name!r}")
+        bare = xr.DataArray(truth[name].data, dims=[names.get(d, d) for d in truth[name].dims])
+        flat = [dim for dim in axes.space if dim not in bare.dims]
+        fields[name] = (factor * bare.astype(float) + offset).expand_dims(flat)
+    return fields
+
+
+def _rows_at(labels: np.ndarray, offered_labels: np.ndarray) -> np.ndarray:
+    """Where each of `labels` lies in `offered_labels`, allowing for rounding."""
+    wanted, offered = to_numbers(labels), to_numbers(offered_labels)
+    gaps = np.concatenate([np.diff(np.unique(times)) for times in (wanted, offered)])
+    tolerance = TOLERANCE * gaps.min() if len(gaps) else 1e-6
+    order = np.argsort(offered)
+    rows = order[np.searchsorted(offered[order], wanted - tolerance).clip(max=len(order) - 1)]
+    absent = ~(np.abs(offered[rows] - wanted) <= tolerance)
+    if absent.any() or calendar_of(labels) != calendar_of(offered_labels):
+        raise ValueError(
+            f"The truth has no frame at {labels[absent.argmax()]}. Select the times that both "
+            "have, in one calendar."
+        )
+    return rows
