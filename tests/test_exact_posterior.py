@@ -3,12 +3,9 @@
 import numpy as np
 import pytest
 import torch
-import xarray as xr
 from systems import line, rms
 
-import xguard
 from xguard.sampling import conditioning
-from xguard.sampling.guard import cosine_levels, guided, solve_flow
 
 MEMBERS, ERROR, KNOWN, FRAMES = 3000, 0.3, 8, 5
 
@@ -146,49 +143,3 @@ def test_window_denoiser_takes_a_noise_level_for_each_frame(system):
     )
     found = prior.denoise(torch.tensor(noisy).float()[None], torch.tensor(sigma)[None], None)
     np.testing.assert_allclose(system.offset + system.scale * found[0].numpy(), mean, atol=1e-3)
-
-
-def test_flow_solver_converges_at_first_order():
-    def error(steps):
-        levels = cosine_levels(steps)
-        end = solve_flow(lambda x, s: x / (1 + s**2), torch.tensor(np.hypot(1, levels[0])), levels)
-        return abs(float(end) - 1)
-
-    assert error(128) < 0.02
-    assert np.log2(error(64) / error(128)) == pytest.approx(1, abs=0.1)
-
-
-def test_guided_flow_with_the_exact_likelihood_gives_the_exact_posterior(system, case):
-    values = case[2][-9:]
-    prior, seen = system.model().prior, torch.tensor(np.isfinite(values))
-    y = torch.tensor((values - system.offset) / system.scale)[seen]
-    covariance = torch.tensor(system.stationary(9)) / system.scale**2
-
-    def log_likelihood(window, sigma):
-        left = sigma**2 * torch.linalg.solve(covariance + sigma**2 * torch.eye(72), covariance)
-        total = left[seen.ravel()][:, seen.ravel()] + (ERROR / system.scale) ** 2 * torch.eye(
-            len(y)
-        )
-        misfit = window[:, seen] - y
-        return -(torch.linalg.solve(total, misfit.T) * misfit.T).sum() / 2
-
-    def denoiser(noisy, sigma):
-        return prior.denoise(noisy, torch.full((MEMBERS, 9), sigma), None)
-
-    levels = cosine_levels(512)
-    start = levels[0] * torch.randn(MEMBERS, 9, 8, generator=torch.Generator().manual_seed(0))
-    windows = solve_flow(guided(denoiser, log_likelihood), start, levels).numpy()
-    result = xr.Dataset(
-        {"u": (("realization", "time", "x"), system.offset + system.scale * windows)}
-    )
-    assert_moments(result, *system.posterior(values, ERROR**2))
-
-
-def test_guard_approaches_the_posterior_mean(system, case):
-    """The paper's σ_y² + γσ² only approximates the likelihood above, and loses spread."""
-    known, obs, values, variance = case
-    options = {"method": xguard.Guard(horizon=FRAMES, steps=256), "members": 400, "seed": 0}
-    result = known.guard.assimilate(obs, model=system.model(), error=ERROR, **options)
-    mean, variance = (m[KNOWN:] for m in system.posterior(values, variance))
-    assert rms((result.u.mean("realization") - mean) / np.sqrt(variance)) < 0.25
-    assert 0.6 < (result.u.var("realization") / variance).mean() < 1

@@ -7,36 +7,52 @@ from xguard import accessor  # noqa: F401  (registers .guard)
 from xguard.version import __version__
 
 if TYPE_CHECKING:
+    import xguard.diagnostics.metrics as metrics
     from xguard import datasets
     from xguard.calls.assimilate import assimilate
     from xguard.calls.fit import fit
     from xguard.calls.forecast import forecast
     from xguard.catalogue import load
     from xguard.diagnostics.statistics import stats
+    from xguard.labels.reflection import Reflection
     from xguard.model import Model
     from xguard.observations.reading import read_observations
     from xguard.priors.diffusion import Architecture
-    from xguard.sampling.guard import Guard
+    from xguard.sampling.all_at_once import AllAtOnce
+    from xguard.sampling.guard import Amortised, Guard
+    from xguard.sampling.guidance import Guidance
+    from xguard.sampling.solver import Solver
 
 __all__ = [
+    "AllAtOnce",
+    "Amortised",
     "Architecture",
     "Guard",
+    "Guidance",
     "Model",
+    "Reflection",
+    "Solver",
     "__version__",
     "assimilate",
     "datasets",
     "fit",
     "forecast",
     "load",
+    "metrics",
     "read_observations",
     "stats",
 ]
 
 # Loaded on first use, so that importing xguard does not import torch.
 _HOMES = {
+    "AllAtOnce": "sampling.all_at_once",
+    "Amortised": "sampling.guard",
     "Architecture": "priors.diffusion",
     "Guard": "sampling.guard",
+    "Guidance": "sampling.guidance",
     "Model": "model",
+    "Reflection": "labels.reflection",
+    "Solver": "sampling.solver",
     "assimilate": "calls.assimilate",
     "fit": "calls.fit",
     "forecast": "calls.forecast",
@@ -44,11 +60,12 @@ _HOMES = {
     "read_observations": "observations.reading",
     "stats": "diagnostics.statistics",
 }
+_MODULES = {"datasets": "datasets", "metrics": "diagnostics.metrics"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "datasets":
-        return import_module("xguard.datasets")
+    if name in _MODULES:
+        return import_module(f"xguard.{_MODULES[name]}")
     if name in _HOMES:
         return getattr(import_module(f"xguard.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'xguard' has no attribute {name!r}")

@@ -10,7 +10,8 @@ from xguard.calls.arguments import positive_number, whole_number
 from xguard.calls.evidence import Evidence, weigh
 from xguard.calls.fit import default_model
 from xguard.calls.forecast import Data
-from xguard.calls.job import Chunks, Job, MethodLike, Options, choose_method
+from xguard.calls.job import Chunks, Job, Options
+from xguard.calls.methods import MethodLike, window_method
 from xguard.calls.period import consecutive, in_known_seasons, requested_steps
 from xguard.labels.gridded import Gridded
 from xguard.model import Model
@@ -18,7 +19,6 @@ from xguard.observations.reading import Source, open_sources
 from xguard.observations.reports import Error, gather
 from xguard.priors.gaussian import FEWEST_FRAMES
 from xguard.sampling.coupled import Coupled
-from xguard.sampling.guard import Guard
 
 LONGEST_DEFAULT_LAG = 4  # further back, 32 members add more sampling noise than information
 
@@ -70,6 +70,12 @@ def assimilate(
     given = catalogue.resolve(model, ds)
     gridded = Gridded(ds, given.signature if given else None)
     options = Options.of(gridded, members, seed, chunks, device)
+    chosen = window_method(method, given, gridded.size, assimilating=True)
+    if chosen and lag is not None:
+        raise ValueError(
+            f"{chosen} has no lag=: observations reach the frames that are sampled with them. "
+            "Leave it out, or give Guard(horizon=1, resample=False) for a filter."
+        )
 
     reports = None if obs is None else gather(gridded, open_sources(obs), match or {}, error)
     labelled = gridded.steps if reports is None else reports.steps
@@ -81,7 +87,7 @@ def assimilate(
         steps = in_known_seasons(steps, labelled, used.signature, gridded.clock)
     used.signature.require_known_season(gridded.clock, steps)
     smoothing = min(max(used.prior.memory // 6, 1), LONGEST_DEFAULT_LAG) if lag is None else lag
-    job = Job(gridded, used, choose_method(method, used, Coupled(smoothing, couples=True)), options)
+    job = Job(gridded, used, chosen or Coupled(smoothing, couples=True), options)
 
     if reports is None:
         evidence = _grid_alone(job, background_error)
@@ -95,8 +101,8 @@ def assimilate(
             background_error=background_error,
             explicit_period=time is not None,
         )
-    if isinstance(job.method, Guard):
-        _require_suited_to_guard(evidence, lag)
+    if chosen and any(part and np.isnan(part.variance).any() for part in evidence.readings):
+        raise ValueError(f"{chosen} cannot estimate the observations' error. Give error=.")
     runs = [
         [
             job.segment(i, period, usable, readings, evidence.background)
@@ -126,13 +132,3 @@ def _grid_alone(job: Job, error: float | None) -> Evidence:
     }
     background = np.full(job.gridded.size, error) if error else None
     return Evidence([None] * len(job.gridded.trajectories), background, summary)
-
-
-def _require_suited_to_guard(evidence: Evidence, lag: int | None) -> None:
-    if lag is not None:
-        raise ValueError(
-            "method='guard' has no lag: observations reach the frames made with them. Leave lag= "
-            "out, or give Guard(horizon=1) for a filter."
-        )
-    if any(readings and np.isnan(readings.variance).any() for readings in evidence.readings):
-        raise ValueError("method='guard' cannot estimate the observations' error. Give error=.")

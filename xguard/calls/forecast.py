@@ -8,7 +8,8 @@ import xarray as xr
 
 from xguard import catalogue
 from xguard.calls.fit import default_model
-from xguard.calls.job import Chunks, Job, MethodLike, Options, choose_method
+from xguard.calls.job import Chunks, Job, Options
+from xguard.calls.methods import MethodLike, window_method
 from xguard.labels.gridded import Gridded
 from xguard.sampling.coupled import Coupled
 
@@ -33,9 +34,10 @@ def forecast(
             attributes; if it names none, a Gaussian prior is fitted to `ds`.
         members: The ensemble size; 32, or that of `ds`, whose members each continue as themselves.
         seed: None draws one. It is recorded in the result.
-        method: "coupled", the default, or the paper's "guard" or an `xguard.Guard`.
-        chunks: Sizes for "realization" and "time", or "auto". With it, or with a dask-backed
-            `ds`, the result is lazy.
+        method: "coupled", the default, or the paper's "guard", "all-at-once" or "amortised".
+            `xguard.Guard`, `AllAtOnce` and `Amortised` carry finer settings for those.
+        chunks: Sizes for "realization", "trajectory" and "time", or "auto". With it, or with a
+            dask-backed `ds`, the result is lazy.
         device: "cpu" or "cuda"; by default each task uses CUDA if its worker has it.
 
     Returns:
@@ -44,12 +46,13 @@ def forecast(
     given = catalogue.resolve(model, ds)
     gridded = Gridded(ds, given.signature if given else None)
     options = Options.of(gridded, members, seed, chunks, device)
+    chosen = window_method(method, given, gridded.size, assimilating=False)
     last = int(gridded.steps[-1])
     steps = last + 1 + np.arange(gridded.clock.steps_in(lead))
 
     used = given or default_model(gridded, gridded.steps)
     used.signature.require_known_season(gridded.clock, steps)
-    job = Job(gridded, used, choose_method(method, used, Coupled()), options)
+    job = Job(gridded, used, chosen or Coupled(), options)
     runs = [[job.segment(i, steps, gridded.steps)] for i in range(len(gridded.trajectories))]
     job.announce("forecast", runs, steps, fitted_here=given is None, details={})
     return job.ensemble(runs, steps, reference=last)

@@ -1,7 +1,7 @@
 """What `forecast` and `assimilate` share: from a model and a period to a labelled ensemble."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ import xarray as xr
 
 from xguard import catalogue
 from xguard.calls.arguments import chosen_seed, whole_number
+from xguard.calls.methods import WindowMethod
 from xguard.calls.start import find_origin
 from xguard.dispatch.devices import Weights, check_device
 from xguard.dispatch.graph import Segment, ensemble_array
@@ -19,14 +20,11 @@ from xguard.labels.axes import listed
 from xguard.labels.gridded import Gridded
 from xguard.labels.output import label_ensemble
 from xguard.model import Model
-from xguard.sampling.coupled import Coupled
-from xguard.sampling.guard import Guard
 from xguard.sampling.method import Method
 from xguard.sampling.noise import stream_key
 from xguard.version import __version__
 
 Chunks: TypeAlias = Mapping[Hashable, int] | int | str | None
-MethodLike: TypeAlias = str | Guard | None
 DEFAULT_MEMBERS = 32
 
 
@@ -82,24 +80,6 @@ def _chunk_sizes(gridded: Gridded, chunks: Chunks) -> dict[str, int] | None:
     }
 
 
-def choose_method(method: MethodLike, model: Model, default: Coupled) -> Method:
-    """`default` says, by whether it couples, if the call assimilates."""
-    if method in (None, "coupled"):
-        return default
-    guard = Guard() if method == "guard" else method
-    if not isinstance(guard, Guard):
-        raise ValueError(f"method={method!r} is unknown. Give 'coupled' or 'guard'.")
-    window = model.prior.window
-    if guard.horizon is None:
-        guard = replace(guard, horizon=max(1, window // 3) if default.couples else 1)
-    if guard.stride >= window:
-        raise ValueError(
-            f"horizon={guard.horizon} leaves no history in the model's window of {window} frames. "
-            f"Give at most {window - 1}."
-        )
-    return guard
-
-
 class Job:
     """One call's model, method and options, applied to `gridded`."""
 
@@ -133,15 +113,27 @@ class Job:
         known = np.empty((1, 0, gridded.size))
         if len(known_steps):
             known = gridded.states(known_steps, trajectory)
-        if isinstance(self.method, Guard) and (origin.cold or not np.isnan(known).all()):
-            raise ValueError(
-                f"method='guard' starts from {context} complete frames in a row before "
-                f"{gridded.clock.text(first)}, and takes no values of the grid after them. Give "
-                "such frames (with background=False), or use the default method."
-            )
+        if isinstance(self.method, WindowMethod):
+            self._require_plain_start(origin, known, first)
         steps = np.arange(begin, period[-1] + 1)
         times, phase = gridded.clock.keys(steps), gridded.clock.phase(steps)
         return origin, Run(steps, times, phase, first, known_steps, known, readings, background)
+
+    def _require_plain_start(self, origin: Origin, known: np.ndarray, first: int) -> None:
+        """The paper's methods take whole frames before their first step, and none after."""
+        context, begin = self.method.context(self.model.prior), self.gridded.clock.text(first)
+        if origin.cold:
+            raise ValueError(
+                f"{self.method} starts from {context} complete frames in a row before {begin}, "
+                "and the data have fewer. Give more frames or a smaller history=, or use the "
+                "default method, which can start from any."
+            )
+        if not np.isnan(known).all():
+            raise ValueError(
+                f"{self.method} takes no values of the grid after the {context} complete frames "
+                f"that it starts from. Drop frames with holes before {begin}, give "
+                "background=False for the later ones, or use the default method."
+            )
 
     def ensemble(
         self,
@@ -153,10 +145,11 @@ class Job:
         """The labelled result, of the input's type. `labels` go to `label_ensemble`."""
         gridded, model, options = self.gridded, self.model, self.options
         dtype = np.result_type(np.float32, *(gridded.ds[v].dtype for v in gridded.variables))
+        pace = np.diff(gridded.clock.phase(steps[0] + np.arange(2)), axis=0) % 1
         samples = ensemble_array(
             Weights(model.prior, model.hash),
             self.method,
-            Settings(self.climatology, options.seed, options.device, dtype, error_root),
+            Settings(self.climatology, pace, options.seed, options.device, dtype, error_root),
             trajectories,
             [[stream_key(t, member) for member in options.members] for t in gridded.trajectories],
             options.chunks or {},

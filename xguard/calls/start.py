@@ -23,6 +23,9 @@ def find_origin(
     Also returns the first step to sample, and the steps after the origin that have some values.
     Reading goes back from the period, and stops at the first `context` complete frames in a row.
     """
+    if not context:
+        nothing = Origin(np.empty((1, 0, gridded.size)), np.empty((0, 2)), cold=False)
+        return nothing, first, np.empty(0, int)
     earlier = usable[(usable < first) & (usable >= first - memory - context)]
     found: dict[int, np.ndarray] = {}
     complete: set[int] = set()

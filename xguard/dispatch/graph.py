@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import dask.array as da
@@ -17,6 +18,7 @@ from xguard.sampling.method import Method
 
 BLOCK_VALUES = 2**24  # in the result of one task, unless the caller chooses
 MEMBER_VALUES = 2**21  # in one frame of a chunk of members, likewise
+BATCH_VALUES = 2**13  # in one frame of a batch of trajectories; a CPU gains nothing from more
 LONGEST_BLOCK = 32  # frames; also the grain of the progress bar
 
 Segment = tuple[Origin, Run]
@@ -33,28 +35,46 @@ def ensemble_array(
     """Lazy samples, (members, trajectories, steps, state).
 
     Each trajectory is one or more segments of time, and `streams` holds its members' noise keys.
-    `chunks` may size "realization" and "time". Coupled members share a task whatever it says.
+    `chunks` may size "realization", "trajectory" and "time". Coupled members share a task whatever
+    it says.
     """
     members, size = len(streams[0]), weights.prior.geometry.size
     wanted = chunks.get("realization", max(1, MEMBER_VALUES // size))
     member_chunks = normalize_chunks(wanted, (members,))[0]
     edges = np.cumsum([0, *((members,) if method.couples else member_chunks)])
-    frames = chunks.get("time", int(np.clip(BLOCK_VALUES // (edges[1] * size), 1, LONGEST_BLOCK)))
+    most = chunks.get("trajectory", max(1, BATCH_VALUES // (edges[1] * size)))
+    batches = _batches(trajectories, len(trajectories) if most == -1 else most)
+    rows = edges[1] * max(map(len, batches))
+    frames = chunks.get("time", int(np.clip(BLOCK_VALUES // (rows * size), 1, LONGEST_BLOCK)))
 
     prior_node = delayed(weights, name=f"xguard-prior-{weights.token}", traverse=False)
     shared = prior_node, _node(method), _node(settings)
-    grid = [
-        [
-            [
-                [block]
-                for origin, run in segments
-                for block in _chain(shared, method, settings, origin, run, keys, chunk, frames)
-            ]
-            for segments, keys in zip(trajectories, streams, strict=True)
-        ]
-        for chunk in map(slice, edges[:-1], edges[1:])
-    ]
+
+    def blocks(chunk: slice, batch: list[int]) -> list[list[da.Array]]:
+        keys = list(zip(*(streams[i][chunk] for i in batch), strict=True))
+        chains = []
+        for segments in zip(*(trajectories[i] for i in batch), strict=True):
+            origin = Origin.together(
+                [origin.of_members(chunk) for origin, _ in segments], len(keys)
+            )
+            chains += _chain(shared, method, settings, origin, segments[0][1], keys, chunk, frames)
+        return [[block] for block in chains]
+
+    grid = [[blocks(chunk, b) for b in batches] for chunk in map(slice, edges[:-1], edges[1:])]
     return da.block(grid).rechunk({0: member_chunks})
+
+
+def _batches(trajectories: Sequence[Sequence[Segment]], most: int) -> list[list[int]]:
+    """Neighbours that differ in nothing but their first frames, which one task samples together."""
+
+    def course(i: int) -> object:
+        segments = trajectories[i]
+        if any(run.readings or run.known_steps.size for _, run in segments):
+            return i
+        return [(origin.cold, origin.frames.shape[1], run.steps[0]) for origin, run in segments]
+
+    alike = (list(group) for _, group in groupby(range(len(trajectories)), course))
+    return [group[i : i + most] for group in alike for i in range(0, len(group), most)]
 
 
 def _node(value: Any) -> Delayed:
@@ -68,23 +88,26 @@ def _chain(
     settings: Settings,
     origin: Origin,
     run: Run,
-    keys: Sequence[int],
+    keys: Sequence[Sequence[int]],
     members: slice,
     frames: int,
 ) -> list[da.Array]:
-    """The blocks of one run. A task samples `method.lag` steps beyond the frames that it gives."""
+    """The blocks of one run, for the noise `keys` (members, trajectories).
+
+    A task samples `method.lag` steps beyond the frames that it gives.
+    """
     begin, end = int(run.steps[0]), int(run.steps[-1]) + 1
-    state, resume, first, blocks = _node(origin.of_members(members)), begin, run.first, []
+    state, resume, first, blocks = _node(origin), begin, run.first, []
     for count in normalize_chunks(frames, (end - run.first,))[0]:
         stop = first + count
         strides = -(-(stop + method.lag - begin) // method.stride)
         frontier = min(begin + strides * method.stride, end)
         part = run.part(min(resume, first), frontier, members)
         known = part.known if part.known_steps.size else np.empty(part.known.shape)
-        part_node, streams = _node(replace(part, known=None)), _node(keys[members])
+        part_node, streams = _node(replace(part, known=None)), _node(keys)
         task = delayed(sample_block, name="xguard-sample", pure=False, nout=2)
         state, values = task(*shared, part_node, known, state, streams, resume, stop)
-        shape = (len(keys[members]), count, origin.frames.shape[-1])
-        blocks.append(da.from_delayed(values, shape, settings.dtype)[:, None])
+        shape = (len(keys), len(keys[0]), count, origin.frames.shape[-1])
+        blocks.append(da.from_delayed(values, shape, settings.dtype))
         resume, first = frontier, stop
     return blocks

@@ -1,5 +1,6 @@
 """A run as plain arrays in the data's units: all that a task needs beside the prior."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,6 +50,14 @@ class Origin:
     def of_members(self, members: slice) -> "Origin":
         return replace(self, frames=_of_members(self.frames, members))
 
+    @staticmethod
+    def together(origins: Sequence["Origin"], members: int) -> "Origin":
+        """Those of several trajectories as one, with a row for each member and trajectory."""
+        if len(origins) == 1:
+            return origins[0]
+        frames = [np.broadcast_to(o.frames, (members, *o.frames.shape[1:])) for o in origins]
+        return replace(origins[0], frames=np.concatenate(np.stack(frames, 1)))
+
 
 @dataclass(frozen=True)
 class Run:
@@ -87,6 +96,7 @@ class Settings:
     """What all the tasks of one call share. The `climatology` is in the data's units."""
 
     climatology: Climatology
+    pace: np.ndarray  # how far the phase moves in a step
     seed: int
     device: str | None
     dtype: np.dtype

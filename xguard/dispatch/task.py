@@ -26,16 +26,17 @@ def sample_block(
     run: Run,
     known: np.ndarray,
     before: Origin | State,
-    members: Sequence[int],
+    keys: Sequence[Sequence[int]],
     resume: int,
     stop: int,
 ) -> tuple[State, np.ndarray]:
     """Sample the steps of `run` from `resume` on, and hand over its frames before `stop`.
 
     `known` stands for `run.known`, computed. Frames from `stop` on stay in the returned state,
-    since later observations may still revise them.
+    since later observations may still revise them. `keys` (members, trajectories) name the noise,
+    and the frames come as (members, trajectories, steps, state).
     """
-    run = replace(run, known=known)
+    run, members = replace(run, known=known), [key for member in keys for key in member]
     device = choose_device(settings.device)
     with turn_on(device), full_precision(device), torch.inference_mode(False), torch.no_grad():
         prior, noise = weights.on(device), Noise(settings.seed, members, device)
@@ -49,7 +50,7 @@ def sample_block(
                 state = method.advance(prior, state, steps, noise)
             except torch.linalg.LinAlgError as error:  # an overflow may reach a solver first
                 raise _blown_up(run, row) from error
-            if not bool(state.history.isfinite().all()):
+            if not all(bool(frame.isfinite().all()) for frame in state.frames[-len(steps) :]):
                 raise _blown_up(run, row)
             wanted = max(0, run.steps[rows[-1]] + 1 - run.first)  # bridging frames are not
             state = replace(state, frames=state.frames[max(0, len(state.frames) - wanted) :])
@@ -59,6 +60,7 @@ def sample_block(
     block = np.empty((len(members), len(rows_out), prior.geometry.size), settings.dtype)
     for column, row in enumerate(rows_out):
         block[:, column] = _decode(state.frames[column], run, row, settings.climatology)
+    block = block.reshape(len(keys), -1, *block.shape[1:])
     return replace(state, frames=state.frames[len(rows_out) :]), block
 
 
@@ -101,7 +103,7 @@ def _step(run: Run, row: int, settings: Settings, prior: Prior, device: torch.de
     """What is given at one step, as anomalies."""
     phase, number = torch.tensor(run.phase[row : row + 1]), run.steps[row]
     climatology = settings.climatology
-    step = Step(int(run.times[row]), phase.to(device))
+    step = Step(int(run.times[row]), phase.to(device), torch.tensor(settings.pace).to(device))
     if run.readings and len((readings := run.readings.between(number, number + 1)).step):
         observed = _measurement(readings, settings, phase, prior.geometry.cells, device)
         step = replace(step, observed=observed)

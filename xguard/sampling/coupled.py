@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from xguard.priors.autoregression import shifted
 from xguard.priors.prior import Prior
 from xguard.sampling import kalman
 from xguard.sampling.conditioning import Observed, gaussian_guide
@@ -44,7 +43,7 @@ class Coupled:
             state, frame = self._sample(prior, state, step, step.observed, noise)
         else:
             state, frame = self._sample_from_known(prior, state, step, step.known, noise)
-        return replace(state, history=shifted(state.history, frame), frames=(*state.frames, frame))
+        return state.extended(frame[:, None])
 
     def _sample(
         self, prior: Prior, state: State, step: Step, seen: Measurement | None, noise: Noise

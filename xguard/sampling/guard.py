@@ -1,104 +1,140 @@
-"""GUARD (Bergamin et al., 2024): a joint model of short windows, guided by its own past."""
+"""The autoregressive samplers of GUARD (Bergamin et al., 2024): H frames from the last C."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from xguard.priors.prior import Prior
+from xguard.sampling.guidance import Guidance, Targets
 from xguard.sampling.method import State, Step
 from xguard.sampling.noise import Noise, Purpose
+from xguard.sampling.settings import Settings
+from xguard.sampling.solver import Solver
+from xguard.sampling.window import denoise_frames, unless_diverged, window_phase
 
-Denoiser = Callable[[Tensor, float], Tensor]
-"""E[x | x + σ ε], given the noisy value and σ."""
 
-
-@dataclass(frozen=True)
-class Guard:
-    """The paper's sampler. Members are independent, and their spread is not calibrated.
-
-    Args:
-        horizon: H, the frames made at a time; the rest of the model's window is history. By
-            default 1 to forecast, and a third of the window to assimilate.
-        gamma: γ in the guidance variance σ_y² + γσ². It needs tuning to the observations.
-        sigma_y: The error given to the history, in standard deviations of the climate.
-        steps: Steps of the solver.
-    """
-
+@dataclass(frozen=True, repr=False)
+class _Autoregressive(Settings):
     horizon: int | None = None
-    gamma: float = 0.1
-    sigma_y: float = 0.01
-    steps: int = 128
-    lag = 0
+    history: int | None = None
+    guidance: Guidance = Guidance()  # noqa: RUF009  (frozen)
+    solver: Solver = Solver()  # noqa: RUF009
     couples = False
 
     def __post_init__(self) -> None:
-        if not (self.gamma > 0 and self.sigma_y > 0 and self.steps >= 1 and self.stride >= 1):
-            raise ValueError(f"{self!r}: every setting must be positive.")
+        self.require_whole(horizon=1, history=1)
+        self.require_kind(guidance=Guidance, solver=Solver)
 
     @property
     def stride(self) -> int:
-        return 1 if self.horizon is None else self.horizon
+        assert self.horizon is not None
+        return self.horizon
 
     def context(self, prior: Prior) -> int:
-        return prior.window - self.stride
+        assert self.history is not None
+        return self.history
+
+    def _within(self, window: int, usual_horizon: int) -> Self:
+        """With H and C settled: the one that was not given fills the window."""
+        horizon = self.horizon or (max(1, window - self.history) if self.history else usual_horizon)
+        history = self.history or max(1, window - horizon)
+        if horizon + history > window:
+            raise ValueError(
+                f"horizon={horizon} and history={history} need {horizon + history} frames, but "
+                f"the model's window has {window}. Give at most {window - 1} for either and "
+                f"{window} together, or fit with a larger Architecture(window=)."
+            )
+        return replace(self, horizon=horizon, history=history)
+
+
+@dataclass(frozen=True, repr=False)
+class Guard(_Autoregressive):
+    """The joint model of a window, guided towards its history and its observations.
+
+    Members are independent, and their spread is not calibrated.
+
+    Args:
+        horizon: H, the frames made at a time. By default 1 to forecast, and a third of the
+            model's window to assimilate.
+        history: C, the frames that they are conditioned on. By default the rest of the window.
+        resample: Whether a window that holds observations also replaces its history.
+    """
+
+    resample: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_choice(resample=(True, False))
+
+    def settled(self, window: int, *, assimilating: bool) -> Self:
+        method = self._within(window, max(1, window // 3) if assimilating else 1)
+        return replace(method, resample=self.resample and assimilating)
+
+    @property
+    def lag(self) -> int:
+        return self.resample * (self.history or 0)
 
     def advance(self, prior: Prior, state: State, steps: Sequence[Step], noise: Noise) -> State:
-        members, context, size = state.history.shape
-        active = prior.geometry.active.flatten()
+        known = self.context(prior)
+        length, phase = known + self.stride, window_phase(prior, steps[0], -known)
 
         def denoiser(noisy: Tensor, sigma: float) -> Tensor:
-            levels = noisy.new_full((members, prior.window), sigma)
-            return prior.denoise(noisy * active, levels, steps[-1].phase)
+            return denoise_frames(prior, noisy, [sigma] * length, phase)
 
-        def log_likelihood(window: Tensor, sigma: float) -> Tensor:
-            blur = self.gamma * sigma**2
-            misfit = (window[:, :context] - state.history).square().sum() / (self.sigma_y**2 + blur)
-            for frame, step in zip(window.unbind(1)[context:], steps, strict=False):
-                if seen := step.observed:
-                    misfit = (
-                        misfit
-                        + (
-                            (seen(frame) - seen.values) ** 2
-                            / (seen.variance + seen.shared.square().sum(1) + blur)
-                        ).sum()
-                    )
-            return -misfit / 2
-
-        levels = cosine_levels(self.steps)
-        start = noise.at(steps[0].time, Purpose.TRANSITION)(prior.window * size)
-        start = math.hypot(1, levels[0]) * start.view(members, prior.window, size)
-        window = solve_flow(guided(denoiser, log_likelihood), start, levels) * active
-        new = window[:, context : context + len(steps)]
-        history = torch.cat([state.history, new], 1)[:, -context:]
-        return replace(state, history=history, frames=(*state.frames, *new.unbind(1)))
+        targets = Targets(state.history, self.guidance.history_error, steps)
+        window = self.solver.sample(
+            self.guidance.apply(denoiser, targets),
+            length,
+            prior.geometry.active.flatten(),
+            noise.at(steps[0].time, Purpose.TRANSITION),
+        )
+        if self.resample and targets.observed:
+            revised = min(known, len(state.frames))
+            frames = window[:, known - revised : known].unbind(1)
+            settled = state.frames[: len(state.frames) - revised]
+            state = replace(state, history=window[:, :known], frames=(*settled, *frames))
+        return state.extended(unless_diverged(window)[:, known : known + len(steps)])
 
 
-def cosine_levels(steps: int) -> list[float]:
-    """σ/α of the cosine variance-preserving schedule, at even times from 1 to 1e-3."""
-    times = torch.linspace(1, 1e-3, steps + 1, dtype=torch.float64)
-    alpha = torch.cos(times * math.acos(math.sqrt(1e-3))) ** 2
-    return ((1 - alpha**2).sqrt() / alpha).tolist()
+@dataclass(frozen=True, repr=False)
+class Amortised(_Autoregressive):
+    """The model of H frames that takes its history as an input. Only observations need guidance.
 
+    Members are independent, and their spread is not calibrated.
 
-def guided(denoiser: Denoiser, log_likelihood: Callable[[Tensor, float], Tensor]) -> Denoiser:
-    """Reconstruction guidance: D + σ² ∇ log p(y | D)."""
+    Args:
+        horizon: H, the frames made at a time. By default the rest of the model's window.
+        history: C, the frames that they are conditioned on; 2 if `horizon` is not given either.
+        history_noise: The noise that the model takes the history to carry, in standard deviations
+            of the climate. The paper tries 0 and 0.01.
+    """
 
-    def conditional(noisy: Tensor, sigma: float) -> Tensor:
-        with torch.enable_grad():
-            noisy = noisy.detach().requires_grad_()
-            estimate = denoiser(noisy, sigma)
-            (gradient,) = torch.autograd.grad(log_likelihood(estimate, sigma), noisy)
-        return estimate.detach() + sigma**2 * gradient
+    history_noise: float = 0.0
+    lag = 0
 
-    return conditional
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("history_noise", or_zero=True)
 
+    def settled(self, window: int, *, assimilating: bool) -> Self:
+        return self._within(window, max(1, window - 2))
 
-def solve_flow(denoiser: Denoiser, noisy: Tensor, levels: Sequence[float]) -> Tensor:
-    """First-order DPM-Solver++ down through `levels`, then a last denoising step."""
-    for sigma, following in pairwise(levels):
-        noisy = torch.lerp(denoiser(noisy, sigma), noisy, following / sigma)
-    return denoiser(noisy, levels[-1])
+    def advance(self, prior: Prior, state: State, steps: Sequence[Step], noise: Noise) -> State:
+        known = self.context(prior)
+        phase = window_phase(prior, steps[0], -known)
+
+        def denoiser(noisy: Tensor, sigma: float) -> Tensor:
+            levels = [self.history_noise] * known + [sigma] * self.stride
+            window = torch.cat([state.history, noisy], 1)
+            return denoise_frames(prior, window, levels, phase)[:, known:]
+
+        new = self.solver.sample(
+            self.guidance.apply(denoiser, Targets(state.history[:, :0], 0, steps)),
+            self.stride,
+            prior.geometry.active.flatten(),
+            noise.at(steps[0].time, Purpose.TRANSITION),
+        )
+        return state.extended(unless_diverged(new)[:, : len(steps)])

@@ -1,6 +1,8 @@
 """Observations of one frame: y = A x + e, with a sparse A."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -41,6 +43,25 @@ class Measurement:
             variance[elements],
             given,
             ones.new_zeros(len(elements), 0),
+        )
+
+    @classmethod
+    def of_frames(cls, frames: Sequence["Measurement | None"]) -> "Measurement | None":
+        """Those of consecutive frames as one, of their states in a row, with independent errors."""
+        parts = {i: part for i, part in enumerate(frames) if part}
+        if not parts:
+            return None
+        seen = list(parts.values())
+        firsts = accumulate(map(len, seen), initial=0)
+        return cls(
+            torch.cat([part.rows + first for part, first in zip(seen, firsts, strict=False)]),
+            torch.cat([part.columns + i * part.size for i, part in parts.items()]),
+            torch.cat([part.weights for part in seen]),
+            len(frames) * seen[0].size,
+            torch.cat([part.values for part in seen], 1),
+            torch.cat([part.variance + part.shared.square().sum(1) for part in seen]),
+            torch.cat([part.unknown for part in seen]),
+            torch.cat([part.shared[:, :0] for part in seen]),
         )
 
     def __len__(self) -> int:

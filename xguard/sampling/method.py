@@ -1,9 +1,10 @@
 """What every way of rolling out has in common."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from xguard.priors.prior import Prior
@@ -21,6 +22,7 @@ class Step:
 
     time: int  # names the valid time, for `Noise`
     phase: Tensor
+    pace: Tensor  # how far the phase moves in a step
     observed: Measurement | None = None
     known: Tensor | None = None
     background: Tensor | None = None
@@ -35,6 +37,11 @@ class State:
     updates: int = 0  # Kalman updates so far
     localisation: Tensor | None = None  # a running score for each candidate
     errors: dict[int, Tensor] = field(default_factory=dict)  # see `estimate_errors`
+
+    def extended(self, new: Tensor) -> "State":
+        """After the frames `new` (members, frames, state)."""
+        history = torch.cat([self.history, new], 1)[:, new.shape[1] :]
+        return replace(self, history=history, frames=(*self.frames, *new.unbind(1)))
 
 
 class Method(Protocol):
