@@ -255,6 +255,12 @@ def test_the_network_is_told_the_time_of_its_windows_last_frame(record, method, 
     np.testing.assert_allclose(sorted(days), expected, atol=0.55)
 
 
+def test_a_long_period_all_at_once_takes_fewer_members_to_a_task(system):
+    ds, options = system.simulate(8), {"model": system.model(), "chunks": "auto", "members": 512}
+    short, long = (ds.guard.forecast(n, method="all-at-once", **options) for n in (4, 1024))
+    assert (short.chunksizes["realization"], long.chunksizes["realization"]) == ((512,), (256, 256))
+
+
 @pytest.fixture
 def no_work(monkeypatch):
     def refuse(*_, **__):

@@ -65,7 +65,7 @@ def fit(
     if minutes is None and steps is None:
         minutes = DEFAULT_MINUTES
     seconds = math.inf if minutes is None else 60 * positive_number("minutes", minutes)
-    most_steps, shares = _step_budget(steps)
+    most_steps, own_steps = _step_budget(steps)
     order = None if history is None else whole_number("history", history, 1)
     check_device(device)
 
@@ -91,7 +91,7 @@ def fit(
             architecture=architecture or Architecture(),
             mirrors=mirrors,
             budget=Budget(seconds, most_steps),
-            shares=shares,
+            own_steps=own_steps,
             seed=chosen_seed(seed),
             device=where,
             checkpoint=path,
@@ -104,10 +104,10 @@ def fit(
     return model
 
 
-def _step_budget(steps: int | Mapping[str, int] | None) -> tuple[float, Mapping[str, float]]:
-    """The most steps in all, and each network's share."""
+def _step_budget(steps: int | Mapping[str, int] | None) -> tuple[float, dict[str, int]]:
+    """The most steps in all, and each network's own, if given."""
     if not isinstance(steps, Mapping):
-        return math.inf if steps is None else whole_number("steps", steps, 1), SHARES
+        return math.inf if steps is None else whole_number("steps", steps, 1), {}
     own = {name: whole_number(f"steps[{name!r}]", steps.get(name, 0), 0) for name in SHARES}
     if set(steps) - set(SHARES) or not any(own.values()):
         raise ValueError(f"steps={steps!r}: give steps for one or more of {listed(SHARES)}.")

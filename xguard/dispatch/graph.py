@@ -17,7 +17,7 @@ from xguard.dispatch.task import sample_block
 from xguard.sampling.method import Method
 
 BLOCK_VALUES = 2**24  # in the result of one task, unless the caller chooses
-MEMBER_VALUES = 2**21  # in one frame of a chunk of members, likewise
+MEMBER_VALUES = 2**21  # in the frames that a chunk of members samples at a time, likewise
 BATCH_VALUES = 2**13  # in one frame of a batch of trajectories; a CPU gains nothing from more
 LONGEST_BLOCK = 32  # frames; also the grain of the progress bar
 
@@ -39,7 +39,8 @@ def ensemble_array(
     it says.
     """
     members, size = len(streams[0]), weights.prior.geometry.size
-    wanted = chunks.get("realization", max(1, MEMBER_VALUES // size))
+    held = size * min(method.stride, max(len(run.steps) for _, run in trajectories[0]))
+    wanted = chunks.get("realization", max(1, MEMBER_VALUES // held))
     member_chunks = normalize_chunks(wanted, (members,))[0]
     edges = np.cumsum([0, *((members,) if method.couples else member_chunks)])
     most = chunks.get("trajectory", max(1, BATCH_VALUES // (edges[1] * size)))

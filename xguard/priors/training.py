@@ -41,13 +41,16 @@ def fit_diffusion(
     architecture: Architecture,
     mirrors: Sequence[Mirror],
     budget: Budget,
-    shares: Mapping[str, float],
+    own_steps: Mapping[str, int],
     seed: int,
     device: torch.device,
     checkpoint: Path | None,
     progress: Progress,
 ) -> tuple[DiffusionPrior, dict[str, Any]]:
-    """The prior, on the CPU, and a report. Ctrl-C ends training and keeps the best so far."""
+    """The prior, on the CPU, and a report. Ctrl-C ends training and keeps the best so far.
+
+    `own_steps`, unless empty, holds each network's steps, in place of a share of the budget's.
+    """
     # The base never sees the held-out blocks, so that they judge it and the networks alike.
     frames = record.read(affordable(record, split(record)[0]))
     identity = {
@@ -94,7 +97,7 @@ def fit_diffusion(
         if checkpoint:
             write_checkpoint(checkpoint, identity, states)
 
-    stages = _Stages(feed, base.geometry.variables, budget, shares, seed, states, save, progress)
+    stages = _Stages(feed, base.geometry.variables, budget, own_steps, seed, states, save, progress)
     with stages.interruptible():
         stages.train(
             "mean",
@@ -122,14 +125,15 @@ class _Stages:
         feed: Feed,
         variables: int,
         budget: Budget,
-        shares: Mapping[str, float],
+        own_steps: Mapping[str, int],
         seed: int,
         states: dict[str, Any],
         write: Callable[[], None],
         progress: Progress,
     ) -> None:
         self.feed, self.budget, self.seed, self.progress = feed, budget, seed, progress
-        self.variables, self.shares, self.states, self.write = variables, shares, states, write
+        self.variables, self.states, self.write = variables, states, write
+        self.own_steps = own_steps
         self.report: dict[str, Any] = {}
         self.interrupted = False
         self.saved_at = time.monotonic()
@@ -176,11 +180,11 @@ class _Stages:
             trainer.restore(self.states[name])
         seconds = sum(stage["seconds"] for stage in self.report.values())
         steps = sum(stage["steps"] for stage in self.report.values())
-        own = Budget(0, 0)
-        if self.shares[name]:
-            share = self.shares[name] / sum(self.shares[later] for later in names[key[1] :])
-            left = self.budget.seconds - seconds, self.budget.steps - steps
-            own = Budget(share * left[0], round(share * left[1], 6))
+        own, shares = Budget(0, 0), self.own_steps or SHARES
+        if shares[name]:
+            share = shares[name] / sum(shares[later] for later in names[key[1] :])
+            most = self.own_steps.get(name, share * (self.budget.steps - steps))
+            own = Budget(share * (self.budget.seconds - seconds), most)
 
         def save() -> None:
             if name == "mean":  # the residual is about the mean, so its training is now void
