@@ -106,10 +106,10 @@ def draw(axis, lines, xlabel, xscale):
     for name, (x, y) in lines.items():
         axis.plot(x, y, "o--" if "," in name else "o-", label=name)
     axis.set(xlabel=xlabel, xscale=xscale, yscale="log")
-    axis.legend(fontsize=7)
+    axis.legend(fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
 
 
-figure, axes = plt.subplots(1, 3, figsize=(11, 3.6), layout="constrained")
+figure, axes = plt.subplots(1, 3, figsize=(11, 4.4), layout="constrained")
 figure.suptitle(data.attrs["xguard_model"])
 axes[0].set_ylabel("median RMSD of one sample")
 
