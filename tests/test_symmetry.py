@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from systems import line, rms
+from systems import line
 
 import xguard
 from xguard import Reflection
@@ -31,27 +31,23 @@ def test_mirrored_windows_are_exact_images_in_the_records_units(record):
     assert 20 < mirrored.sum() < 44
 
 
-def test_a_reflection_teaches_what_the_record_never_shows():
-    """The record's even cells never fall below -0.8. Their images, the odd cells, do."""
+def test_the_networks_train_on_the_image_and_are_judged_on_the_record():
+    """The record only moves right, so its image misleads them, and they must not be kept."""
     rng = np.random.default_rng(0)
-    first = rng.standard_normal((400, 1, 8))
-    first[..., ::2] = np.abs(first[..., ::2]) - 0.8
-    dims = ("trajectory", "time", "x")
-    ds = xr.Dataset({"u": (dims, np.hstack([first, np.cos(2 * first)]))})
-    unseen = ds.isel(trajectory=slice(350, None)).assign_coords(x=np.arange(8)[::-1])
+    first = rng.uniform(-1, 1, (400, 1, 8))
+    second = np.roll(first, 1, 2) + 0.1 * rng.standard_normal(first.shape)
+    ds = xr.Dataset({"u": (("trajectory", "time", "x"), np.hstack([first, second]))})
+    options = {"steps": {"mean": 100}, "periodic": "x", "history": 1, "seed": 0}
 
-    def error(symmetries):
-        model = ds.isel(trajectory=slice(350)).guard.fit(
-            steps={"mean": 200},
-            history=1,
-            seed=0,
-            symmetries=symmetries,
-            architecture=xguard.Architecture(16, 2, 2),
-        )
-        result = unseen.isel(time=[0]).guard.forecast(1, model=model, seed=0)
-        return rms(result.u.mean("realization").values - unseen.u.values[:, 1:])
+    def stage(symmetries):
+        small = xguard.Architecture(16, 1, 2)
+        model = ds.guard.fit(symmetries=symmetries, architecture=small, **options)
+        report = model.training["stages"]["mean"]
+        return report["curve"][-1][1] - report["curve"][0][1], report["relative_error"]
 
-    assert error(Reflection("x")) < 0.8 * error(())
+    (plain, _), (misled, kept) = stage(()), stage(Reflection("x"))
+    assert plain < 0.2 < 1 < misled
+    assert kept == 1
 
 
 @pytest.mark.parametrize(
