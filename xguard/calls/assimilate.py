@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from xguard import catalogue
-from xguard.calls.arguments import positive_number, whole_number
+from xguard.arguments import positive_number, whole_number
 from xguard.calls.evidence import Evidence, weigh
 from xguard.calls.fit import default_model
 from xguard.calls.forecast import Data

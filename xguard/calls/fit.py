@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xguard.calls.arguments import chosen_seed, positive_number, whole_number
+from xguard.arguments import chosen_seed, positive_number, whole_number
 from xguard.dispatch.devices import check_device, choose_device, full_precision
 from xguard.dispatch.progress import training_bar
 from xguard.labels.axes import listed

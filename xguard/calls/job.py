@@ -9,7 +9,7 @@ import torch
 import xarray as xr
 
 from xguard import catalogue
-from xguard.calls.arguments import chosen_seed, whole_number
+from xguard.arguments import chosen_seed, whole_number
 from xguard.calls.methods import WindowMethod
 from xguard.calls.start import find_origin
 from xguard.dispatch.devices import Weights, check_device

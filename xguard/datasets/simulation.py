@@ -1,7 +1,6 @@
 """What the simulators share: sizes, the cache of long runs, and labels."""
 
 import hashlib
-import numbers
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +10,7 @@ import numpy as np
 import pooch
 import xarray as xr
 
+from xguard.arguments import whole_number
 from xguard.version import __version__
 
 CACHED_VALUES = 2**22  # in a run, from which reading it is worth the disk
@@ -18,13 +18,10 @@ CACHED_VALUES = 2**22  # in a run, from which reading it is worth the disk
 
 def generator(frames: int, trajectories: int | None, seed: int) -> np.random.Generator:
     """The source of a run's starts, once its arguments are checked."""
-    given = {"frames": (frames, 1), "seed": (seed, 0)}
+    whole_number("frames", frames, 1)
     if trajectories is not None:
-        given["trajectories"] = trajectories, 1
-    for name, (value, least) in given.items():
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
-            raise ValueError(f"{name}={value!r}: give a whole number of at least {least}.")
-    return np.random.default_rng(seed)
+        whole_number("trajectories", trajectories, 1)
+    return np.random.default_rng(whole_number("seed", seed, 0))
 
 
 def cached(name: str, start: np.ndarray, frames: int, run: Callable[[], np.ndarray]) -> np.ndarray:
