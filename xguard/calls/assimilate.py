@@ -1,26 +1,36 @@
 """An ensemble analysis of a period, from a record and observations."""
 
+import os
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from xguard import catalogue
 from xguard.arguments import positive_number, whole_number
-from xguard.calls.evidence import Evidence, weigh
+from xguard.calls.evidence import Evidence, Window, weigh
 from xguard.calls.fit import default_model
 from xguard.calls.forecast import Data
 from xguard.calls.job import Chunks, Job, Options
-from xguard.calls.methods import MethodLike, window_method
-from xguard.calls.period import consecutive, in_known_seasons, requested_steps
+from xguard.calls.methods import FILTERS, MethodLike, WindowMethod, window_method
+from xguard.calls.period import consecutive, in_known_seasons, requested_steps, steps_after
+from xguard.calls.restart import cycling, read_restart, write_restart
 from xguard.labels.gridded import Gridded
 from xguard.model import Model
+from xguard.observations.quantities import Operators, quantities
 from xguard.observations.reading import Source, open_sources
 from xguard.observations.reports import Error, gather
 from xguard.priors.gaussian import FEWEST_FRAMES
+from xguard.priors.prior import Prior
+from xguard.sampling.companion import LEAST_LINEAR
 from xguard.sampling.coupled import Coupled
+from xguard.sampling.kalman import FEWEST_MEMBERS
 
-LONGEST_DEFAULT_LAG = 4  # further back, 32 members add more sampling noise than information
+LONGEST_SAMPLED_LAG = 4  # further back, 32 members add more sampling noise than information
+LONGEST_LINEAR_LAG = 8
 
 
 def assimilate(
@@ -34,6 +44,8 @@ def assimilate(
     background: bool | float = True,
     lag: int | None = None,
     match: Mapping[Hashable, Hashable] | None = None,
+    operators: Operators | None = None,
+    restart: str | os.PathLike[str] | None = None,
     members: int | None = None,
     seed: int | None = None,
     method: MethodLike = None,
@@ -43,7 +55,7 @@ def assimilate(
     """Sample the state, given what `ds` knows on the grid and what `obs` measured.
 
     NaN in `ds`, and any time beyond it, is unknown. With no `obs`, this fills the gaps in `ds`.
-    `model`, `members`, `seed`, `method`, `chunks` and `device` are as for `forecast`.
+    `model`, `members`, `seed`, `chunks` and `device` are as for `forecast`.
 
     Args:
         obs: A masked field, stations, a DataFrame, a NetCDF path, or a list of these.
@@ -58,6 +70,12 @@ def assimilate(
         lag: How many steps back an observation may revise; 0 is a filter.
         match: The observed name of each grid variable, as in {"air": "tas"}. By default the same
             name, or else the same standard name.
+        operators: For an observed variable that the grid lacks, a function of the grid's variables
+            by name, as in {"speed": lambda u, v: torch.hypot(u, v)}. It takes torch tensors in the
+            grid's units, and gives the observed units.
+        restart: A NetCDF file that carries a cycle from call to call. If it exists, the run
+            continues from it; afterwards it is replaced.
+        method: As for `forecast`, or "enkf" for the ensemble Kalman update alone.
 
     Returns:
         An ensemble with the dimensions (realization, [trajectory], time, *space).
@@ -69,49 +87,99 @@ def assimilate(
     lag = None if lag is None else whole_number("lag", lag, 0)
     given = catalogue.resolve(model, ds)
     gridded = Gridded(ds, given.signature if given else None)
-    options = Options.of(gridded, members, seed, chunks, device)
     chosen = window_method(method, given, gridded.size, assimilating=True)
-    if chosen and lag is not None:
+    if chosen:
+        _require_plain_call(chosen, lag=lag, operators=operators, restart=restart)
+    path = None if restart is None else Path(restart).expanduser()
+    earlier = read_restart(path, gridded, given) if path else None
+    options = Options.of(gridded, members, seed, chunks, device)
+    if path:
+        options = cycling(options, earlier, gridded, members=members, seed=seed, chunks=chunks)
+    if method == "enkf" and len(options.members) < FEWEST_MEMBERS:
         raise ValueError(
-            f"{chosen} has no lag=: observations reach the frames that are sampled with them. "
-            "Leave it out, or give Guard(horizon=1, resample=False) for a filter."
+            f"method='enkf' needs {FEWEST_MEMBERS} members for its covariance, and there are "
+            f"{len(options.members)}. Give more, or use the default method."
         )
 
-    reports = None if obs is None else gather(gridded, open_sources(obs), match or {}, error)
-    labelled = gridded.steps if reports is None else reports.steps
-    steps = requested_steps(time, gridded.clock, labelled)
+    sources = [] if obs is None else open_sources(obs)
+    known = quantities(gridded.variables, operators)
+    reports = gather(gridded, sources, match or {}, error, known)
+    labelled = reports.steps if sources or earlier else gridded.steps
+    if earlier:
+        steps = steps_after(earlier.last, time, gridded.clock, labelled)
+    else:
+        steps = requested_steps(time, gridded.clock, labelled)
     usable = gridded.steps if background else np.setdiff1d(gridded.steps, steps)
 
     used = given or _fit_without_peeking(gridded, usable)
-    if time is None:
+    if time is None and len(labelled):
         steps = in_known_seasons(steps, labelled, used.signature, gridded.clock)
     used.signature.require_known_season(gridded.clock, steps)
-    smoothing = min(max(used.prior.memory // 6, 1), LONGEST_DEFAULT_LAG) if lag is None else lag
-    job = Job(gridded, used, chosen or Coupled(smoothing, couples=True), options)
-
-    if reports is None:
-        evidence = _grid_alone(job, background_error)
+    job = Job(gridded, used, chosen or Coupled(), options)
+    window = Window(
+        steps, usable, used.prior.order, None, may_be_empty=bool(path or time is not None)
+    )
+    resumed = earlier if earlier and steps[0] - earlier.last <= used.prior.memory else None
+    if earlier:
+        window = replace(window, done=earlier.last)
+    if resumed:  # observations between the restart and the period would never get another turn
+        bridged = np.concatenate([np.arange(resumed.last + 1, steps[0]), steps])
+        usable = usable if background else np.setdiff1d(usable, bridged)
+        window = replace(window, steps=bridged, usable=usable, held=len(resumed.frames.steps))
+    evidence = weigh(
+        reports,
+        job,
+        window,
+        earlier.learned if earlier else None,
+        correct_bias=bias is not None,
+        background_error=background_error,
+    )
+    if chosen:
+        _require_plain_readings(chosen, evidence)
     else:
-        evidence = weigh(
-            reports,
-            job,
-            steps,
-            usable,
-            correct_bias=bias is not None,
-            background_error=background_error,
-            explicit_period=time is not None,
+        smoothing = _default_lag(used.prior) if lag is None else lag
+        job.method = FILTERS[str(method or "coupled")](smoothing, True, evidence.reach)
+
+    runs = []
+    for i, readings in enumerate(evidence.readings):
+        origins = [(resumed.origin(i, job), resumed.last + 1)] if resumed else []
+        runs.append(
+            [
+                job.segment(i, period, usable, readings, evidence.background, origin)
+                for period, origin in zip_longest(consecutive(steps), origins)
+            ]
         )
-    if chosen and any(part and np.isnan(part.variance).any() for part in evidence.readings):
-        raise ValueError(f"{chosen} cannot estimate the observations' error. Give error=.")
-    runs = [
-        [
-            job.segment(i, period, usable, readings, evidence.background)
-            for period in consecutive(steps)
-        ]
-        for i, readings in enumerate(evidence.readings)
-    ]
-    job.announce("assimilate", runs, steps, fitted_here=given is None, details=evidence.summary)
-    return job.ensemble(runs, steps, evidence.error_root, other_times=reports and reports.labels)
+    details = evidence.summary
+    if resumed:
+        details = {"start": f"{path}, at {gridded.clock.text(resumed.last)}"} | details
+    job.announce("assimilate", runs, steps, fitted_here=given is None, details=details)
+    samples, states = job.samples(runs, evidence.learned.shared.root, known)
+    result = job.labelled(samples, steps, other_times=reports.labels)
+    if path:
+        write_restart(path, job, states, int(steps[-1]), evidence.learned)
+    return result
+
+
+def _default_lag(prior: Prior) -> int:
+    longest = LONGEST_LINEAR_LAG if prior.linearity >= LEAST_LINEAR else LONGEST_SAMPLED_LAG
+    return min(max(prior.memory // 6, 1), longest)
+
+
+def _require_plain_call(method: WindowMethod, *, lag: int | None, **others: object) -> None:
+    if lag is not None:
+        raise ValueError(
+            f"{method} has no lag=: observations reach the frames that are sampled with them. "
+            "Leave it out, or give Guard(horizon=1, resample=False) for a filter."
+        )
+    for name in (name for name, value in others.items() if value):
+        raise ValueError(f"{method} takes no {name}=. Use the default method, or 'enkf'.")
+
+
+def _require_plain_readings(method: WindowMethod, evidence: Evidence) -> None:
+    if any(np.isnan(part.variance).any() for part in evidence.readings):
+        raise ValueError(f"{method} cannot estimate the observations' error. Give error=.")
+    if evidence.reach:
+        raise ValueError(f"{method} takes no means over time. Use the default method, or 'enkf'.")
 
 
 def _fit_without_peeking(gridded: Gridded, usable: np.ndarray) -> Model:
@@ -121,14 +189,3 @@ def _fit_without_peeking(gridded: Gridded, usable: np.ndarray) -> Model:
             "a record to fit a prior that has not seen the answer. Pass model=, or a shorter time=."
         )
     return default_model(gridded, usable)
-
-
-def _grid_alone(job: Job, error: float | None) -> Evidence:
-    summary = {
-        "background": f"the grid, with error {error:.2g}"
-        if error
-        else "the grid's values are kept",
-        "observations": "none",
-    }
-    background = np.full(job.gridded.size, error) if error else None
-    return Evidence([None] * len(job.gridded.trajectories), background, summary)

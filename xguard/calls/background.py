@@ -1,16 +1,54 @@
 """How far to trust values of the grid inside the period, judged by the observations."""
 
+from collections.abc import Sequence
+
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 
+from xguard.calls.job import Job
+from xguard.dispatch.measuring import bare_measurement
+from xguard.observations.quantities import Quantity
 from xguard.priors.covariance import Covariance
 from xguard.sampling.conditioning import Observed
-from xguard.sampling.measurement import Measurement
 
 MOST_FRAMES, MOST_ROWS = 24, 256
 SHARES = np.geomspace(0.01, 1.5, 20)  # of the departures' variance
 LEAST_OWN = 0.1  # of a learned error variance stays with the observation
+
+
+def weigh_background(
+    rows: pd.DataFrame,
+    operator: sparse.csr_array,
+    quantities: Sequence[Quantity],
+    job: Job,
+    given: float | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each variable's background error, and the own error variance of the `rows` that meet it.
+
+    Beside a report's columns, they have its `misfit`, its `variance`, whether that was `learned`,
+    and whether it is `direct`: of one variable at one step.
+    """
+    deviations = np.full(len(job.gridded.variables), given or 0.0)
+    variable, frame = rows["variable"].to_numpy(), rows.groupby(["trajectory", "step"]).ngroup()
+    variance, learned = rows["variance"].to_numpy(copy=True), rows["learned"].to_numpy()
+    for number in np.unique(variable[rows["direct"]]):
+        own = np.flatnonzero(rows["direct"] & (variable == number))
+        misfit, seen = rows["misfit"].to_numpy()[own], operator[own][:, : job.gridded.size]
+        total = np.nan_to_num(variance[own], nan=np.mean(misfit**2))
+        deviations[number] = given or estimate_background_error(
+            job.model.prior.covariance, seen, frame.to_numpy()[own], misfit, total, learned[own]
+        )
+        variance[own] = split_error(total, learned[own], deviations[number] ** 2)
+    for quantity in (quantities[number] for number in np.unique(variable)):
+        if not deviations[list(quantity.arguments.values())].all():
+            raise ValueError(
+                f"The grid has values in the period, and their error cannot be estimated from "
+                f"{quantity.name!r}, which is a function or a mean over time. Give it as a number "
+                "in background=, or ignore them with background=False."
+            )
+    return deviations, variance
 
 
 def split_error(total: np.ndarray, learned: np.ndarray, background_variance: float) -> np.ndarray:
@@ -38,7 +76,7 @@ def estimate_background_error(
     for number in frames[:: -(-len(frames) // MOST_FRAMES)]:
         rows = np.flatnonzero(frame == number)
         rows = rows[:: -(-len(rows) // MOST_ROWS)]
-        shared = Observed(_measurement(operator[rows]), correlation).matrix
+        shared = Observed(bare_measurement(operator[rows]), correlation).matrix
         misfit = torch.tensor(departure[rows])[:, None]
         for i, share in enumerate(SHARES):
             own = split_error(variance[rows], learned[rows], share * size)
@@ -48,13 +86,3 @@ def estimate_background_error(
             whitened = torch.linalg.solve_triangular(root, misfit, upper=False)
             surprise[i] += float(whitened.square().sum() + 2 * root.diagonal().log().sum())
     return float(np.sqrt(SHARES[surprise.argmin()] * size))
-
-
-def _measurement(operator: sparse.csr_array) -> Measurement:
-    entries, (count, size) = operator.tocoo(), operator.shape
-    rows, columns = torch.tensor(entries.row).long(), torch.tensor(entries.col).long()
-    nothing = torch.zeros(count)
-    weights = torch.tensor(entries.data).float()
-    return Measurement(
-        rows, columns, weights, size, nothing[None], nothing, nothing.long(), torch.zeros(count, 0)
-    )

@@ -7,104 +7,136 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xguard.calls.background import estimate_background_error, split_error
+from xguard.calls.background import weigh_background
 from xguard.calls.job import Job
+from xguard.calls.period import consecutive
 from xguard.dispatch.run import Readings
-from xguard.observations.operator import interpolation
-from xguard.observations.reports import PLACE, Reports
-from xguard.observations.shared_errors import learn_shared_errors
+from xguard.observations.footprint import averaging, steps_back
+from xguard.observations.ledger import Ledger
+from xguard.observations.reports import Reports
+from xguard.observations.shared_errors import SharedErrors, learn_shared_errors
 from xguard.observations.stations import departures, learn_habits
 
 SMALLEST_LEARNED = 1e-3  # error, over the climate's standard deviation
 
 
 @dataclass(frozen=True)
+class Learned:
+    """What is known of the stations."""
+
+    ledger: Ledger
+    shared: SharedErrors
+
+
+@dataclass(frozen=True)
+class Window:
+    """Observations are used at `steps`, which follow `held` frames of history.
+
+    The grid's frames at `usable` steps may be read. A restart has had the steps up to `done`.
+    """
+
+    steps: np.ndarray
+    usable: np.ndarray
+    held: int
+    done: int | None
+    may_be_empty: bool
+
+
+@dataclass(frozen=True)
 class Evidence:
-    readings: Sequence[Readings | None]  # for each trajectory
+    readings: Sequence[Readings]  # for each trajectory
     background: np.ndarray | None  # the standard deviation (state,) of the grid inside the period
     summary: dict[str, str]
-    error_root: np.ndarray | None = None  # of the correlation between stations
+    learned: Learned
+    reach: int  # frames before its own that the longest mean covers
 
 
 def weigh(
     reports: Reports,
     job: Job,
-    steps: np.ndarray,
-    usable: np.ndarray,
+    window: Window,
+    earlier: Learned | None,
     *,
     correct_bias: bool,
     background_error: float | None,
-    explicit_period: bool,
 ) -> Evidence:
-    """The evidence for the period `steps`, given the frames of the grid at `usable` steps."""
     gridded, rows, rejected = job.gridded, reports.rows, Counter(reports.rejected)
-    places = rows[PLACE[: len(gridded.grid.shape)]].to_numpy(float)
-    operator = interpolation(places, rows["variable"].to_numpy(int), gridded.grid, job.domain)
+    operator = averaging(rows, reports.quantities, gridded, job.domain)
     inside = np.diff(operator.indptr) > 0
+    rejected["outside the domain"] = int((~inside).sum())
     rows, operator = rows[inside].reset_index(drop=True), operator[inside]
-    step, variable = rows["step"].to_numpy(int), rows["variable"].to_numpy(int)
-    used = np.isin(step, steps)
-    rejected.update(
-        {"outside the domain": int((~inside).sum()), "outside the period": int((~used).sum())}
-    )
+    step, variable, trajectory = rows[["step", "variable", "trajectory"]].to_numpy(int).T
+    back = steps_back(operator, gridded.size)
+    used = _in_window(step, back, window, rejected)
     counts = ", ".join(f"{count:,} {reason}" for reason, count in rejected.items() if count)
-    if not used.any():
-        _without_observations(job, counts, fatal=not explicit_period or bool(counts and rows.empty))
+    if reports.pairing and not used.any():
+        fatal = not window.may_be_empty or bool(counts and rows.empty)
+        _without_observations(job, counts, fatal=fatal)
 
-    departure = departures(rows, operator, gridded, usable)
-    climate = operator @ job.climatology.deviation[0].numpy()
+    departure = departures(rows, operator, reports.quantities, gridded, window.usable)
+    climate = operator @ np.resize(job.climatology.deviation[0].numpy(), operator.shape[1])
+    values, given = rows[["value", "error"]].to_numpy(float).T
+    derived = variable >= len(gridded.variables)
+    climate[derived] = rows[derived].groupby("variable")["value"].transform("std").fillna(0)
     against_background = used & np.isfinite(departure)
-    values = rows["value"].to_numpy(float)
     _refuse_copies(departure[against_background], (climate + np.abs(values))[against_background])
 
-    habits = learn_habits(rows, departure, gridded.clock)
-    bias = habits.bias if correct_bias else np.zeros(len(rows))
-    given = rows["error"].to_numpy(float) ** 2
-    learned = np.isnan(given)
-    variance = np.where(
-        learned, np.maximum(habits.variance, (SMALLEST_LEARNED * climate) ** 2), given
+    habits = learn_habits(rows, departure, gridded.clock, earlier.ledger if earlier else None)
+    bias, learned = habits.bias * correct_bias, np.isnan(given)
+    floor = (SMALLEST_LEARNED * climate) ** 2
+    variance = np.where(learned, np.maximum(habits.variance, floor), given**2)
+    overlap = rows.assign(
+        misfit=departure - bias, variance=variance, learned=learned, direct=~derived & (back == 0)
+    )[against_background]
+    deviations, variance[against_background] = weigh_background(
+        overlap, operator[against_background], reports.quantities, job, background_error
     )
 
-    deviations = np.full(len(gridded.variables), background_error or 0.0)
-    frame = rows.groupby(["trajectory", "step"]).ngroup().to_numpy()
-    for number in np.unique(variable[against_background]):
-        own = np.flatnonzero(against_background & (variable == number))
-        misfit = (departure - bias)[own]
-        total = np.nan_to_num(variance[own], nan=np.mean(misfit**2))
-        deviations[number] = background_error or estimate_background_error(
-            job.model.prior.covariance, operator[own], frame[own], misfit, total, learned[own]
-        )
-        variance[own] = split_error(total, learned[own], deviations[number] ** 2)
-
+    stations = learned & ~rows["on_grid"].to_numpy(bool)
+    residual = np.where(stations, departure - habits.bias, np.nan)
+    shared = learn_shared_errors(rows, residual, gridded.grid)
+    if earlier and len(earlier.shared.sites) > len(shared.sites):
+        shared = earlier.shared
     # Against a background, what stations share was just counted as the background's error.
-    alone = learned & ~against_background & ~rows["on_grid"].to_numpy(bool)
-    error_root, station = None, np.full(len(rows), -1)
-    if (alone & used).any():
-        residual = np.where(
-            learned & ~rows["on_grid"].to_numpy(bool), departure - habits.bias, np.nan
-        )
-        error_root, station = learn_shared_errors(rows, residual, gridded.grid)
+    station = np.where(stations & ~against_background, shared.find(rows), -1)
+    everything = Readings(step, operator, variable, values - bias, variance, station)
 
-    everything = Readings(step, operator, values - bias, variance, np.where(alone, station, -1))
-    trajectory = rows["trajectory"].to_numpy(int)
-    readings = [everything[used & (trajectory == i)] for i in range(len(gridded.trajectories))]
-    sizes = zip(gridded.variables, deviations, strict=True)
     errors = {
         "given": ~learned,
         "learned from the overlap with the grid": learned & ~np.isnan(variance),
         "estimated from the forecasts' misses": np.isnan(variance),
     }
+    sizes = zip(gridded.variables, deviations, strict=True)
     summary = {
         "pairing": ", ".join(reports.pairing),
-        "background": ", ".join(f"{name} with error {size:.2g}" for name, size in sizes if size),
+        "background": ", ".join(f"{name} with error {size:.2g}" for name, size in sizes if size)
+        or ("none" if reports.pairing else "the grid's values are kept"),
         "observations": f"{used.sum():,} used" + f"; not used: {counts}" * bool(counts),
         "errors": "; ".join(how for how, which in errors.items() if which[used].any())
         + f"; bias removed at {habits.stations} stations" * bool(correct_bias and habits.stations),
     }
-    background = np.repeat(deviations, gridded.grid.cells) if deviations.any() else None
     return Evidence(
-        readings, background, {k: text or "none" for k, text in summary.items()}, error_root
+        [everything[used & (trajectory == i)] for i in range(len(gridded.trajectories))],
+        np.repeat(deviations, gridded.grid.cells) if deviations.any() else None,
+        {label: text.lstrip("; ") for label, text in summary.items() if text},
+        Learned(habits.ledger, shared),
+        int(back.max(initial=0)),
     )
+
+
+def _in_window(
+    step: np.ndarray, back: np.ndarray, window: Window, rejected: Counter[str]
+) -> np.ndarray:
+    """Which rows can be used. The others are counted in `rejected`."""
+    inside = np.isin(step, window.steps)
+    done = step <= (-np.inf if window.done is None else window.done)
+    firsts = np.array([stretch[0] for stretch in consecutive(window.steps)])
+    first = firsts[np.searchsorted(firsts, step, "right") - 1]
+    covered = step - back >= first - np.where(first == firsts[0], window.held, 0)
+    rejected["not after the restart"] = int(done.sum())
+    rejected["outside the period"] = int((~inside & ~done).sum())
+    rejected["means that begin before the period"] = int((inside & ~covered).sum())
+    return inside & covered
 
 
 def _without_observations(job: Job, counts: str, *, fatal: bool) -> None:

@@ -1,7 +1,7 @@
 """An ensemble forecast from the end of a record."""
 
 import datetime as dt
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -10,7 +10,10 @@ from xguard import catalogue
 from xguard.calls.fit import default_model
 from xguard.calls.job import Chunks, Job, Options
 from xguard.calls.methods import MethodLike, window_method
+from xguard.calls.period import start_steps
 from xguard.labels.gridded import Gridded
+from xguard.model import Model
+from xguard.priors.gaussian import FEWEST_FRAMES
 from xguard.sampling.coupled import Coupled
 
 Data = TypeVar("Data", xr.Dataset, xr.DataArray)
@@ -20,6 +23,7 @@ def forecast(
     ds: Data,
     lead: int | str | dt.timedelta | np.timedelta64,
     *,
+    start: Any = None,
     model: catalogue.ModelLike | None = None,
     members: int | None = None,
     seed: int | None = None,
@@ -30,6 +34,8 @@ def forecast(
     """Sample the `lead` frames that follow `ds`: a number of steps, or a duration such as "5D".
 
     Args:
+        start: Times of `ds`, or a slice of them, for a hindcast from each. No hindcast sees a
+            later frame. The dimensions forecast_reference_time and forecast_period replace time.
         model: A model, path or shipped name. By default the one that `ds` names in its
             attributes; if it names none, a Gaussian prior is fitted to `ds`.
         members: The ensemble size; 32, or that of `ds`, whose members each continue as themselves.
@@ -47,12 +53,32 @@ def forecast(
     gridded = Gridded(ds, given.signature if given else None)
     options = Options.of(gridded, members, seed, chunks, device)
     chosen = window_method(method, given, gridded.size, assimilating=False)
-    last = int(gridded.steps[-1])
-    steps = last + 1 + np.arange(gridded.clock.steps_in(lead))
+    leads = 1 + np.arange(gridded.clock.steps_in(lead))
+    starts = gridded.steps[-1:] if start is None else start_steps(start, gridded)
+    steps = starts[:, None] + leads
 
-    used = given or default_model(gridded, gridded.steps)
-    used.signature.require_known_season(gridded.clock, steps)
+    used = given or _fit_before(gridded, int(starts.min()))
+    used.signature.require_known_season(gridded.clock, np.unique(steps))
     job = Job(gridded, used, chosen or Coupled(), options)
-    runs = [[job.segment(i, steps, gridded.steps)] for i in range(len(gridded.trajectories))]
-    job.announce("forecast", runs, steps, fitted_here=given is None, details={})
-    return job.ensemble(runs, steps, reference=last)
+    runs = [
+        [job.segment(i, own, gridded.steps[gridded.steps < own[0]])]
+        for i in range(len(gridded.trajectories))
+        for own in steps
+    ]
+    details = {} if start is None else {"hindcasts": f"{len(starts)} of {len(leads)} steps each"}
+    job.announce("forecast", runs, np.unique(steps), fitted_here=given is None, details=details)
+    samples, _ = job.samples(runs)
+    if start is None:
+        return job.labelled(samples, steps[0], reference=int(starts[0]))
+    samples = samples.reshape(len(samples), len(gridded.trajectories), steps.size, gridded.size)
+    return job.labelled(samples, steps.ravel(), starts)
+
+
+def _fit_before(gridded: Gridded, start: int) -> Model:
+    earlier = gridded.steps[gridded.steps <= start]
+    if len(earlier) < FEWEST_FRAMES <= len(gridded.steps):
+        raise ValueError(
+            f"Only {len(earlier)} frames lie up to the first start: too short a record to fit a "
+            "prior that has not seen the answer. Pass model=, or a later start=."
+        )
+    return default_model(gridded, earlier)

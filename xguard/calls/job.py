@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import dask
 import numpy as np
 import torch
 import xarray as xr
@@ -15,11 +16,12 @@ from xguard.calls.start import find_origin
 from xguard.dispatch.devices import Weights, check_device
 from xguard.dispatch.graph import Segment, ensemble_array
 from xguard.dispatch.progress import sampling_bar
-from xguard.dispatch.run import Origin, Readings, Run, Settings
+from xguard.dispatch.run import Common, Origin, Readings, Run
 from xguard.labels.axes import listed
 from xguard.labels.gridded import Gridded
-from xguard.labels.output import label_ensemble
+from xguard.labels.output import as_hindcasts, label_ensemble
 from xguard.model import Model
+from xguard.observations.quantities import Quantity
 from xguard.sampling.method import Method
 from xguard.sampling.noise import stream_key
 from xguard.version import __version__
@@ -36,6 +38,7 @@ class Options:
     seed: int
     chunks: dict[str, int] | None  # None computes now
     device: str | None
+    keeps_state: bool = False  # for a restart
 
     @classmethod
     def of(
@@ -96,19 +99,27 @@ class Job:
         usable: np.ndarray,
         readings: Readings | None = None,
         background: np.ndarray | None = None,
+        resumed: tuple[Origin, int] | None = None,
     ) -> Segment:
-        """The run over the consecutive steps of `period`, given the frames at `usable` steps."""
+        """The run over the consecutive steps of `period`, given the frames at `usable` steps.
+
+        It begins at the latest of those, unless it is `resumed` from an origin at a step.
+        """
         gridded, prior, first = self.gridded, self.model.prior, int(period[0])
         context = self.method.context(prior)
-        origin, begin, known_steps = find_origin(
-            gridded,
-            usable,
-            trajectory,
-            first,
-            context=context,
-            memory=prior.memory,
-            domain=self.domain,
-        )
+        if resumed:
+            origin, begin = resumed
+            known_steps = usable[(usable >= begin) & (usable < first)]
+        else:
+            origin, begin, known_steps = find_origin(
+                gridded,
+                usable,
+                trajectory,
+                first,
+                context=context,
+                memory=prior.memory,
+                domain=self.domain,
+            )
         known_steps = np.concatenate([known_steps, np.intersect1d(usable, period)])
         known = np.empty((1, 0, gridded.size))
         if len(known_steps):
@@ -116,7 +127,7 @@ class Job:
         if isinstance(self.method, WindowMethod):
             self._require_plain_start(origin, known, first)
         steps = np.arange(begin, period[-1] + 1)
-        times, phase = gridded.clock.keys(steps), gridded.clock.phase(steps)
+        times, phase = gridded.clock.keys(steps)[:, None], gridded.clock.phase(steps)[:, None]
         return origin, Run(steps, times, phase, first, known_steps, known, readings, background)
 
     def _require_plain_start(self, origin: Origin, known: np.ndarray, first: int) -> None:
@@ -135,30 +146,42 @@ class Job:
                 "background=False for the later ones, or use the default method."
             )
 
-    def ensemble(
+    def samples(
         self,
-        trajectories: Sequence[Sequence[Segment]],
-        steps: np.ndarray,
+        runs: Sequence[Sequence[Segment]],
         error_root: np.ndarray | None = None,
-        **labels: Any,
-    ) -> Any:
-        """The labelled result, of the input's type. `labels` go to `label_ensemble`."""
+        quantities: Sequence[Quantity] = (),
+    ) -> tuple[Any, list[Any]]:
+        """See `ensemble_array`. Each trajectory may have several `runs`, one after another.
+
+        Both results are computed now, unless the call asked for a lazy one.
+        """
         gridded, model, options = self.gridded, self.model, self.options
         dtype = np.result_type(np.float32, *(gridded.ds[v].dtype for v in gridded.variables))
-        pace = np.diff(gridded.clock.phase(steps[0] + np.arange(2)), axis=0) % 1
-        samples = ensemble_array(
+        pace = np.diff(gridded.clock.phase(np.arange(2)), axis=0) % 1
+        labels = np.repeat(gridded.trajectories, len(runs) // len(gridded.trajectories))
+        samples, states = ensemble_array(
             Weights(model.prior, model.hash),
             self.method,
-            Settings(self.climatology, pace, options.seed, options.device, dtype, error_root),
-            trajectories,
-            [[stream_key(t, member) for member in options.members] for t in gridded.trajectories],
+            Common(
+                self.climatology, pace, options.seed, options.device, dtype, error_root, quantities
+            ),
+            runs,
+            [[stream_key(label, member) for member in options.members] for label in labels],
             options.chunks or {},
         )
         if options.chunks is None:
             with sampling_bar():
-                samples = samples.compute()
-        elif "trajectory" in options.chunks:
+                return dask.compute(samples, states if options.keeps_state else [])
+        if "trajectory" in options.chunks:
             samples = samples.rechunk({1: options.chunks["trajectory"]})
+        return samples, states
+
+    def labelled(
+        self, samples: Any, steps: np.ndarray, starts: np.ndarray | None = None, **labels: Any
+    ) -> Any:
+        """The result, of the input's type. `labels` go to `label_ensemble`."""
+        gridded, model, options = self.gridded, self.model, self.options
         provenance = {
             "version": __version__,
             "model": catalogue.reference(model),
@@ -170,6 +193,8 @@ class Job:
         result = label_ensemble(
             samples, gridded, members=options.members, steps=steps, provenance=provenance, **labels
         )
+        if starts is not None:
+            result = as_hindcasts(result, gridded, starts)
         if isinstance(gridded.original, xr.DataArray):
             return result[gridded.variables[0]].rename(gridded.original.name)
         return result

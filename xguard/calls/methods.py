@@ -6,10 +6,13 @@ from xguard.labels.axes import listed
 from xguard.model import Model
 from xguard.priors.gaussian import GaussianPrior, require_small_window
 from xguard.sampling.all_at_once import AllAtOnce
+from xguard.sampling.coupled import Coupled
+from xguard.sampling.enkf import EnsembleKalman
 from xguard.sampling.guard import Amortised, Guard
 
 WindowMethod: TypeAlias = Guard | AllAtOnce | Amortised
 MethodLike: TypeAlias = str | WindowMethod | None
+FILTERS: dict[str, type[Coupled | EnsembleKalman]] = {"coupled": Coupled, "enkf": EnsembleKalman}
 NAMED: dict[str, WindowMethod] = {
     "guard": Guard(),
     "all-at-once": AllAtOnce(),
@@ -20,13 +23,13 @@ NAMED: dict[str, WindowMethod] = {
 def window_method(
     method: MethodLike, model: Model | None, state_size: int, *, assimilating: bool
 ) -> WindowMethod | None:
-    """One of the paper's methods, or None for the default. No `model` means a Gaussian one."""
-    if method is None or method == "coupled":
+    """One of the paper's methods, or None for a filter. No `model` means a Gaussian one."""
+    if method is None or (isinstance(method, str) and method in FILTERS):
         return None
     chosen = NAMED.get(method) if isinstance(method, str) else method
     if not isinstance(chosen, WindowMethod):
         raise ValueError(
-            f"method={method!r} is unknown. Give one of {listed(['coupled', *NAMED])}, or an "
+            f"method={method!r} is unknown. Give one of {listed([*FILTERS, *NAMED])}, or an "
             "xguard.Guard, AllAtOnce or Amortised."
         )
     if model:

@@ -1,10 +1,11 @@
-"""The steps that `assimilate` returns."""
+"""The steps that a call returns, or starts from."""
 
 from typing import Any
 
 import numpy as np
 
 from xguard.labels.clock import Clock
+from xguard.labels.gridded import Gridded
 from xguard.labels.signature import SEASON_MARGIN, Signature
 
 MOST_STEPS = 10**7
@@ -26,6 +27,49 @@ def requested_steps(time: Any, clock: Clock, labelled: np.ndarray) -> np.ndarray
             f"earlier to a later time, with under {MOST_STEPS} steps."
         )
     return np.arange(first, last + 1)
+
+
+def start_steps(start: Any, gridded: Gridded) -> np.ndarray:
+    """The steps of `ds` that `start` selects, in its order. A slice may count every so many."""
+    clock, steps = gridded.clock, gridded.steps
+    labels: list[Any]
+    if isinstance(start, slice):
+        within = requested_steps(slice(start.start, start.stop), clock, steps)
+        every = 1 if start.step is None else clock.steps_in(start.step)
+        labels, spans = [start], [np.intersect1d(within, steps)]
+        spans[0] = spans[0][(spans[0] - spans[0][:1]) % every == 0]
+    else:
+        values = np.atleast_1d(np.asarray(start, object if isinstance(start, list) else None))
+        labels = [str(label) if isinstance(label, str) else label for label in values.ravel()]
+        spans = [
+            steps[slice(*np.searchsorted(steps, np.add(clock.span(t), [0, 1])))] for t in labels
+        ]
+    absent = [label for label, span in zip(labels, spans, strict=True) if not len(span)]
+    if absent or not labels:
+        raise ValueError(
+            f"start= has {absent[0] if absent else 'nothing'}, but the data have frames from "
+            f"{clock.text(steps[0])} to {clock.text(steps[-1])}. Give times of those, as in "
+            "ds.time[::10]."
+        )
+    chosen = np.concatenate(spans)
+    if len(np.unique(chosen)) < len(chosen):
+        raise ValueError("start= has a time twice, which would give one forecast twice. Drop one.")
+    return chosen
+
+
+def steps_after(done: int, time: Any, clock: Clock, labelled: np.ndarray) -> np.ndarray:
+    """The period of a call whose restart has had the steps up to `done`."""
+    last = labelled[-1] if len(labelled) else done + 1
+    steps = requested_steps(time, clock, np.array([done + 1, max(last, done + 1)]))
+    open_end = time is None or (isinstance(time, slice) and time.stop is None)
+    if steps[0] <= done or (open_end and last <= done):
+        what = "time= begins" if steps[0] <= done else "the observations end"
+        raise ValueError(
+            f"The restart file has come to {clock.text(done)}, and {what} no later. Give later "
+            "observations, or a later time= for a forecast. To repeat a step, use an earlier copy "
+            "of the file."
+        )
+    return steps
 
 
 def in_known_seasons(

@@ -12,8 +12,9 @@ from dask.array.core import normalize_chunks
 from dask.delayed import Delayed, delayed
 
 from xguard.dispatch.devices import Weights
-from xguard.dispatch.run import Origin, Run, Settings
+from xguard.dispatch.run import Common, Origin, Run
 from xguard.dispatch.task import sample_block
+from xguard.sampling.all_at_once import AllAtOnce
 from xguard.sampling.method import Method
 
 BLOCK_VALUES = 2**24  # in the result of one task, unless the caller chooses
@@ -27,12 +28,12 @@ Segment = tuple[Origin, Run]
 def ensemble_array(
     weights: Weights,
     method: Method,
-    settings: Settings,
+    common: Common,
     trajectories: Sequence[Sequence[Segment]],
     streams: Sequence[Sequence[int]],
     chunks: Mapping[str, int],
-) -> da.Array:
-    """Lazy samples, (members, trajectories, steps, state).
+) -> tuple[da.Array, list[Delayed]]:
+    """Lazy samples (members, trajectories, steps, state), and the last `State` of each chain.
 
     Each trajectory is one or more segments of time, and `streams` holds its members' noise keys.
     `chunks` may size "realization", "trajectory" and "time". Coupled members share a task whatever
@@ -44,12 +45,14 @@ def ensemble_array(
     member_chunks = normalize_chunks(wanted, (members,))[0]
     edges = np.cumsum([0, *((members,) if method.couples else member_chunks)])
     most = chunks.get("trajectory", max(1, BATCH_VALUES // (edges[1] * size)))
-    batches = _batches(trajectories, len(trajectories) if most == -1 else most)
+    batches = _batches(trajectories, len(trajectories) if most == -1 else most, method)
     rows = edges[1] * max(map(len, batches))
     frames = chunks.get("time", int(np.clip(BLOCK_VALUES // (rows * size), 1, LONGEST_BLOCK)))
 
     prior_node = delayed(weights, name=f"xguard-prior-{weights.token}", traverse=False)
-    shared = prior_node, _node(method), _node(settings)
+    shared = prior_node, _node(method), _node(common)
+
+    last_states = []
 
     def blocks(chunk: slice, batch: list[int]) -> list[list[da.Array]]:
         keys = list(zip(*(streams[i][chunk] for i in batch), strict=True))
@@ -58,21 +61,35 @@ def ensemble_array(
             origin = Origin.together(
                 [origin.of_members(chunk) for origin, _ in segments], len(keys)
             )
-            chains += _chain(shared, method, settings, origin, segments[0][1], keys, chunk, frames)
+            run = Run.together([run for _, run in segments])
+            chain, state = _chain(shared, method, common, origin, run, keys, chunk, frames)
+            chains += chain
+        last_states.append(state)
         return [[block] for block in chains]
 
     grid = [[blocks(chunk, b) for b in batches] for chunk in map(slice, edges[:-1], edges[1:])]
-    return da.block(grid).rechunk({0: member_chunks})
+    return da.block(grid).rechunk({0: member_chunks}), last_states
 
 
-def _batches(trajectories: Sequence[Sequence[Segment]], most: int) -> list[list[int]]:
-    """Neighbours that differ in nothing but their first frames, which one task samples together."""
+def _batches(
+    trajectories: Sequence[Sequence[Segment]], most: int, method: Method
+) -> list[list[int]]:
+    """Neighbours that differ in nothing but their start, which one task samples together."""
+    any_time = not isinstance(method, AllAtOnce)  # whose windows have one phase for all members
 
     def course(i: int) -> object:
         segments = trajectories[i]
-        if any(run.readings or run.known_steps.size for _, run in segments):
+        if method.couples or any(run.readings or run.known_steps.size for _, run in segments):
             return i
-        return [(origin.cold, origin.frames.shape[1], run.steps[0]) for origin, run in segments]
+        return [
+            (
+                origin.cold,
+                origin.frames.shape[1],
+                len(run.steps),
+                None if any_time else run.steps[0],
+            )
+            for origin, run in segments
+        ]
 
     alike = (list(group) for _, group in groupby(range(len(trajectories)), course))
     return [group[i : i + most] for group in alike for i in range(0, len(group), most)]
@@ -86,14 +103,14 @@ def _node(value: Any) -> Delayed:
 def _chain(
     shared: tuple[Delayed, ...],
     method: Method,
-    settings: Settings,
+    common: Common,
     origin: Origin,
     run: Run,
     keys: Sequence[Sequence[int]],
     members: slice,
     frames: int,
-) -> list[da.Array]:
-    """The blocks of one run, for the noise `keys` (members, trajectories).
+) -> tuple[list[da.Array], Delayed]:
+    """The blocks of one run and its last state, for the noise `keys` (members, trajectories).
 
     A task samples `method.lag` steps beyond the frames that it gives.
     """
@@ -109,6 +126,6 @@ def _chain(
         task = delayed(sample_block, name="xguard-sample", pure=False, nout=2)
         state, values = task(*shared, part_node, known, state, streams, resume, stop)
         shape = (len(keys), len(keys[0]), count, origin.frames.shape[-1])
-        blocks.append(da.from_delayed(values, shape, settings.dtype))
+        blocks.append(da.from_delayed(values, shape, common.dtype))
         resume, first = frontier, stop
-    return blocks
+    return blocks, state

@@ -1,24 +1,28 @@
 """A run as plain arrays in the data's units: all that a task needs beside the prior."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from xguard.observations.quantities import Quantity
 from xguard.priors.climatology import Climatology
+from xguard.sampling.experience import Experience
 
 
 @dataclass(frozen=True)
 class Readings:
     """Observations in order of `step`. A `variance` of NaN is left to the sampler to estimate.
 
-    `station` is the row of `Settings.error_root` that correlates each error with others, or -1.
+    `quantity` is a number among `Common.quantities`. `station` is the row of `Common.error_root`
+    that correlates each error with others, or -1.
     """
 
     step: np.ndarray
     operator: sparse.csr_array
+    quantity: np.ndarray
     value: np.ndarray
     variance: np.ndarray
     station: np.ndarray
@@ -30,6 +34,7 @@ class Readings:
         return Readings(
             self.step[rows],
             self.operator[rows],
+            self.quantity[rows],
             self.value[rows],
             self.variance[rows],
             self.station[rows],
@@ -38,7 +43,7 @@ class Readings:
 
 @dataclass(frozen=True)
 class Origin:
-    """The frames (1 or members, frames, state) just before a run, and their phases.
+    """The frames (1 or members, frames, state) just before a run, and their phases, likewise.
 
     If `cold`, the history is drawn from the prior, and ends in the one frame given.
     """
@@ -46,6 +51,7 @@ class Origin:
     frames: np.ndarray
     phase: np.ndarray
     cold: bool
+    experience: Experience = field(default_factory=Experience)
 
     def of_members(self, members: slice) -> "Origin":
         return replace(self, frames=_of_members(self.frames, members))
@@ -56,7 +62,8 @@ class Origin:
         if len(origins) == 1:
             return origins[0]
         frames = [np.broadcast_to(o.frames, (members, *o.frames.shape[1:])) for o in origins]
-        return replace(origins[0], frames=np.concatenate(np.stack(frames, 1)))
+        phase = np.tile(np.concatenate([o.phase for o in origins]), (members, 1, 1))
+        return replace(origins[0], frames=np.concatenate(np.stack(frames, 1)), phase=phase)
 
 
 @dataclass(frozen=True)
@@ -68,13 +75,26 @@ class Run:
     """
 
     steps: np.ndarray
-    times: np.ndarray  # each step's name for the noise
-    phase: np.ndarray
+    times: np.ndarray  # (steps, cases): each step's name for the noise
+    phase: np.ndarray  # (steps, cases, 2)
     first: int
     known_steps: np.ndarray
     known: Any
     readings: Readings | None = None
     background: np.ndarray | None = None
+
+    @staticmethod
+    def together(runs: Sequence["Run"]) -> "Run":
+        """Forecasts of one length as one run, with a case for each if their times differ."""
+        if all(run.first == runs[0].first for run in runs):
+            return runs[0]
+        times, phase = ([getattr(run, name) for run in runs] for name in ("times", "phase"))
+        return replace(runs[0], times=np.concatenate(times, 1), phase=np.concatenate(phase, 1))
+
+    def phase_at(self, row: int, members: int) -> np.ndarray:
+        """(1 or members, 2), where the members of all cases take turns."""
+        cases = self.phase.shape[1]
+        return np.tile(self.phase[row], (1 if cases == 1 else members // cases, 1))
 
     def part(self, first: int, stop: int, members: slice) -> "Run":
         """The steps from `first` up to `stop`, for these members."""
@@ -92,7 +112,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Settings:
+class Common:
     """What all the tasks of one call share. The `climatology` is in the data's units."""
 
     climatology: Climatology
@@ -101,6 +121,7 @@ class Settings:
     device: str | None
     dtype: np.dtype
     error_root: np.ndarray | None = None
+    quantities: Sequence[Quantity] = ()
 
 
 def _of_members(values: Any, members: slice) -> Any:

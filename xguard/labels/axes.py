@@ -55,10 +55,16 @@ def bounds_names(ds: xr.Dataset) -> set[Hashable]:
     return {bounds_of(variable) for variable in ds.variables.values()} & set(ds.variables)
 
 
-def time_method(attrs: dict) -> str | None:
-    """What `cell_methods` says that a value is over its time step, such as "mean"."""
-    found = re.search(r"\btime: *(?:\w+: *)*(\w+)", str(attrs.get("cell_methods", "")))
+def cell_method(attrs: dict, axis: str) -> str | None:
+    """What `cell_methods` says that a value is along `axis`, such as "mean"."""
+    names = {"time": ("time",), "lat": NAMES["latitude"], "lon": NAMES["longitude"]}.get(axis)
+    choices = "|".join([*(names or [re.escape(axis)]), *["area"] * (axis != "time")])
+    found = re.search(rf"\b(?:{choices}): *(?:\w+: *)*(\w+)", str(attrs.get("cell_methods", "")))
     return found[1] if found else None
+
+
+def time_method(attrs: dict) -> str | None:
+    return cell_method(attrs, "time")
 
 
 def listed(names: Iterable[Hashable]) -> str:

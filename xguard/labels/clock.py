@@ -142,8 +142,7 @@ class Clock:
                 start = end = self._number(date or _timestamp(label))
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(
-                f"time= has {label!r}, but the grid's times are like {self.text(0)!r}. Give a "
-                "slice of such labels."
+                f"{label!r} is not a time of the grid's kind. Give one like {self.text(0)!r}."
             ) from error
         first, last = ((t - self.origin) / self.step for t in (start, end))
         return int(np.ceil(first - slack)), int(np.floor(last + slack))

@@ -32,6 +32,10 @@ class Grid:
     def cells(self) -> int:
         return int(np.prod(self.shape))
 
+    @property
+    def curvilinear(self) -> bool:
+        return self.positions is not None and len(self.dims) == 2 and self.dims != ("lat", "lon")
+
     def __str__(self) -> str:
         return " x ".join(
             f"{dim} ({len(values)} from {values[0]:g} to {values[-1]:g})"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xguard.labels.axes import UNNAMED, as_dataset, bounds_of, find_axes, listed, time_method
+from xguard.labels.axes import UNNAMED, as_dataset, bounds_of, find, find_axes, listed, time_method
 from xguard.labels.clock import DAY, calendar_of, find_clock, to_numbers
 from xguard.labels.grid import place
 from xguard.labels.signature import Signature
@@ -17,9 +17,15 @@ class Gridded:
     """`data`, checked against a model's `signature` if there is one.
 
     Frames are named by their index on `clock`; `steps` holds those that exist, ascending.
+    Without a signature, `step` is the time step that the data must have, if any.
     """
 
-    def __init__(self, data: xr.Dataset | xr.DataArray, signature: Signature | None = None) -> None:
+    def __init__(
+        self,
+        data: xr.Dataset | xr.DataArray,
+        signature: Signature | None = None,
+        step: float | None = None,
+    ) -> None:
         self.original = data
         self.ds = as_dataset(data)
         self.axes = find_axes(self.ds)
@@ -30,7 +36,7 @@ class Gridded:
         if signature:
             self._require_same_kind(signature, labels)
             self.grid = signature.grid
-        self.clock, index = find_clock(labels, signature.step if signature else None)
+        self.clock, index = find_clock(labels, signature.step if signature else step)
         self._rows = np.argsort(index)
         self.steps = index[self._rows]
         self.size = len(self.variables) * self.grid.cells
@@ -65,6 +71,11 @@ class Gridded:
         return np.repeat(np.transpose(pairs), self.grid.cells, 1)
 
     @property
+    def position_names(self) -> list[Hashable]:
+        found = (find(self.ds, role) for role in ("latitude", "longitude"))
+        return [name for name in found if name is not None]
+
+    @property
     def lazy(self) -> bool:
         return any(self.ds[v].chunks is not None for v in self.variables)
 
@@ -78,6 +89,10 @@ class Gridded:
         if self.axes.trajectory or "trajectory" in self.ds.coords:
             return np.atleast_1d(self.ds["trajectory"].values)
         return np.zeros(1, int)
+
+    def labels(self, steps: np.ndarray) -> np.ndarray:
+        """The dataset's own labels of `steps`, which must exist."""
+        return self.ds[self.axes.time].values[self._rows[np.searchsorted(self.steps, steps)]]
 
     def interval_centre(self, variable: Hashable) -> float:
         """Steps from a frame's label to the middle of the time that it stands for."""

@@ -64,6 +64,33 @@ def label_ensemble(
     return result
 
 
+def as_hindcasts(result: xr.Dataset, gridded: Gridded, starts: np.ndarray) -> xr.Dataset:
+    """`result`, whose times hold one forecast after another, on their start and their lead."""
+    time, time_dim = gridded.axes.time, gridded.axes.time_dim
+    lead = result.sizes[time_dim] // len(starts)
+    reference, period = dims = FORECAST_COORDINATES[::-1]
+    variables = {}
+    for name, field in result.variables.items():
+        if time_dim in field.dims:
+            axis = field.dims.index(time_dim)
+            shape = (*field.shape[:axis], len(starts), lead, *field.shape[axis + 1 :])
+            split = (*field.dims[:axis], *dims, *field.dims[axis + 1 :])
+            variables[name] = xr.Variable(
+                split, field.data.reshape(shape), field.attrs, field.encoding
+            )
+    variables[time].attrs.pop("axis", None)  # it is no longer one
+    labels = {reference: gridded.labels(starts), period: _periods(gridded, 1 + np.arange(lead))}
+    coords = {name: (name, values, {"standard_name": name}) for name, values in labels.items()}
+    rest = result.drop_vars(variables).assign_coords(coords)
+    return rest.assign(variables).set_coords(set(variables) & set(result.coords))
+
+
+def _periods(gridded: Gridded, leads: np.ndarray) -> np.ndarray:
+    clock = gridded.clock
+    like = np.zeros(1, "timedelta64[ns]") if clock.calendar else clock.like
+    return to_labels(leads * clock.step, like)
+
+
 def _fresh(attrs: Mapping[Hashable, Any]) -> dict[Any, Any]:
     stale = STALE | {key for key in attrs if str(key).startswith(PROVENANCE_PREFIX)}
     return {key: value for key, value in attrs.items() if key not in stale}
@@ -82,13 +109,15 @@ def _with_time(
     other_times: np.ndarray | None,
 ) -> xr.Dataset:
     ds, axes, clock = gridded.ds, gridded.axes, gridded.clock
-    source, labels = ds[axes.time], clock.labels(steps)
+    source, (steps, repeats) = ds[axes.time], np.unique(steps, return_inverse=True)
+    labels = clock.labels(steps)
     for given in (other_times, source.values):
         if given is not None and given.dtype == labels.dtype and labels.dtype.kind == "f":
             position = clock.position(given)
             nearest = np.searchsorted(steps, position - TOLERANCE).clip(max=len(steps) - 1)
             same = np.abs(steps[nearest] - position) < TOLERANCE / 10
             labels[nearest[same]] = given[same]
+    steps, labels = steps[repeats], labels[repeats]
     attrs = {k: v for k, v in _fresh(source.attrs).items() if k != "bounds"}
     result = result.assign_coords({axes.time: (axes.time_dim, labels, attrs)})
 
@@ -102,8 +131,7 @@ def _with_time(
             result[axes.time].encoding = {"units": "seconds since 1970-01-01", "dtype": "float64"}
 
     if reference is not None:
-        like = np.zeros(1, "timedelta64[ns]") if clock.calendar else clock.like
-        period = to_labels((steps - reference) * clock.step, like)
+        period = _periods(gridded, steps - reference)
         start = clock.labels(np.array([reference]))[0]
         for name, dims, data in zip(
             FORECAST_COORDINATES, ((axes.time_dim,), ()), (period, start), strict=True

@@ -13,19 +13,24 @@ from xguard.labels.grid import TOLERANCE, Grid, unit_vectors
 LEAST_SUPPORT = 0.1  # of the interpolation weight that must fall inside the domain
 
 
+def placing_axes(table: xr.Dataset, grid: Grid) -> tuple[str, ...]:
+    """The coordinates of `table` that say where on the grid it lies."""
+    for axes in [("lat", "lon")] * grid.curvilinear + [grid.dims]:
+        if all(axis in table for axis in axes):
+            return axes
+    raise ValueError(
+        f"The observations have no position: the grid needs "
+        f"{listed(('lat', 'lon') if grid.curvilinear else grid.dims)}, and they have "
+        f"{listed(table.variables)}. Rename their coordinates."
+    )
+
+
 def locate(table: xr.Dataset, grid: Grid) -> np.ndarray:
     """Each row's fractional index along each axis, (rows, axes); NaN off the grid."""
-    curvilinear = grid.positions is not None and len(grid.dims) == 2 and grid.dims != ("lat", "lon")
-    if curvilinear and "lat" in table and "lon" in table:
-        index = _on_curvilinear(grid, table["lat"].values, table["lon"].values)
-    elif all(dim in table for dim in grid.dims):
+    if placing_axes(table, grid) == grid.dims:
         index = np.stack([_along(grid, i, table[d].values) for i, d in enumerate(grid.dims)], 1)
     else:
-        raise ValueError(
-            f"The observations have no position: the grid needs "
-            f"{listed(('lat', 'lon') if curvilinear else grid.dims)}, and they have "
-            f"{listed(table.variables)}. Rename their coordinates."
-        )
+        index = _on_curvilinear(grid, table["lat"].values, table["lon"].values)
     nearest = np.round(index)
     index = np.where(np.abs(index - nearest) < TOLERANCE, nearest, index)
     index = np.where(grid.periodic, index % grid.shape, index)

@@ -1,6 +1,6 @@
 """Which observed variable measures which variable of the grid."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 import xarray as xr
 
@@ -12,9 +12,15 @@ EXTREMES_AND_SUMS = ("minimum", "maximum", "sum")
 
 
 def pair_all(
-    gridded: Gridded, sources: list[xr.Dataset], match: Mapping[Hashable, Hashable]
+    gridded: Gridded,
+    sources: list[xr.Dataset],
+    match: Mapping[Hashable, Hashable],
+    derived: Collection[Hashable],
 ) -> list[dict[Hashable, Hashable]]:
-    """For each source, the observed name of each grid variable that it measures."""
+    """For each source, the observed name of each grid variable that it measures.
+
+    The `derived` variables have operators of their own, and pair with none.
+    """
     offered = [name for source in sources for name in measured(source)]
     for variable, name in match.items():
         if variable not in gridded.variables or name not in offered:
@@ -23,16 +29,18 @@ def pair_all(
                 f"{listed(gridded.variables)} and the observations have {listed(offered)}. Write "
                 "it as {grid variable: observed variable}."
             )
-    pairs = [_pair(gridded, source, match) for source in sources]
+    pairs = [
+        _pair(gridded, source.drop_vars(derived, errors="ignore"), match) for source in sources
+    ]
     for source, found in zip(sources, pairs, strict=True):
-        if not found:
+        if not found and not set(derived) & set(measured(source)):
             variable, names = gridded.variables[0], measured(source)
             units = gridded.units(variable)
             alike = [n for n in names if source[n].attrs.get("units") == units] + names + ["..."]
             raise ValueError(
                 f"None of the observed variables ({listed(names)}) has the name or standard_name "
                 f"of a grid variable ({listed(gridded.variables)}). Pair them yourself, as in "
-                f"match={{{variable!r}: {alike[0]!r}}}."
+                f"match={{{variable!r}: {alike[0]!r}}}, or give a function of them in operators=."
             )
     return pairs
 

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xguard.labels.axes import as_dataset, bounds_names, find, listed
+from xguard.labels.axes import as_dataset, bounds_names, bounds_of, cell_method, find, listed
 
 Source: TypeAlias = xr.Dataset | xr.DataArray | pd.DataFrame | str | os.PathLike[str]
 ROLES = {"time": "time", "latitude": "lat", "longitude": "lon"}
 ID_NAMES = ("station", "station_id", "station_name", "site")
+SIDES = ("lower", "upper")
 UNMASKED_FILL = 9e36  # NetCDF's default for floats that were never written
 
 
@@ -21,7 +22,7 @@ def read_observations(source: Source | Sequence[Source]) -> xr.Dataset:
 
     The result has one dimension, `obs`, the coordinates `time`, `lat`, `lon` and `station` where
     the source has them, and the source's variables under their own names and units. Rows without
-    any value are left out.
+    any value are left out. The bounds of means become `time_lower`, `time_upper` and the like.
     """
     tables = [flatten(ds) for ds in open_sources(source)]
     for name in {name for table in tables for name in table.data_vars}:
@@ -93,14 +94,37 @@ def _standardise(ds: xr.Dataset) -> xr.Dataset:
     ids = [*ds.cf.cf_roles.get("timeseries_id", []), *(n for n in ID_NAMES if n in ds.variables)]
     found["station"] = ids[0] if ids else None
     columns = {name: ds[old].variable for name, old in found.items() if old is not None}
+    others = {str(name): name for name in ds.coords if name not in found.values()}
+    for name, old in (others | found).items():
+        columns |= _split_bounds(ds, name, old)
     # Dimensions keep their names, so these are built anew where a plain rename could collide.
     dropped = {*found.values(), *columns, *bounds_names(ds)} & set(ds.variables)
     result = ds.drop_vars(dropped).assign_coords(
         xr.Coordinates({name: v.to_base_variable() for name, v in columns.items()}, indexes={})
     )
-    if result["time"].dtype.kind in "OUT" and isinstance(result["time"].values.flat[0], str):
-        result = result.assign_coords(time=_parse_dates(result["time"].variable))
+    result = result.set_coords([v for v in result.data_vars if _is_edge(v, result)])
+    for name in {"time", "time_lower", "time_upper"} & set(result.coords):
+        values = result[name].values
+        if values.size and values.dtype.kind in "OUT" and isinstance(values.flat[0], str):
+            result = result.assign_coords({name: _parse_dates(result[name].variable)})
     return result
+
+
+def _split_bounds(ds: xr.Dataset, name: str, old: Hashable | None) -> dict[str, xr.Variable]:
+    """The bounds of the coordinate `old` as two coordinates, if some variable is a mean on it."""
+    averaged = any(cell_method(v.attrs, name) == "mean" for v in ds.data_vars.values())
+    if old not in ds.variables or not averaged or bounds_of(ds[old]) not in ds.variables:
+        return {}
+    bounds = ds[bounds_of(ds[old])].variable
+    vertices = [dim for dim in bounds.dims if dim not in ds[old].dims and bounds.sizes[dim] == 2]
+    if not vertices:
+        return {}
+    return {f"{name}_{side}": bounds.isel({vertices[-1]: i}) for i, side in enumerate(SIDES)}
+
+
+def _is_edge(name: Hashable, ds: xr.Dataset) -> bool:
+    axis, _, side = str(name).rpartition("_")
+    return side in SIDES and axis in ds.variables
 
 
 def _parse_dates(text: xr.Variable) -> xr.Variable:
@@ -112,6 +136,15 @@ def _parse_dates(text: xr.Variable) -> xr.Variable:
             "2014-01-31T12:00. Parse them with pandas.to_datetime and their own format."
         ) from error
     return xr.Variable(text.dims, dates.tz_convert(None).to_numpy().reshape(text.shape))
+
+
+def edges(ds: xr.Dataset, name: Hashable, axis: str) -> list[np.ndarray] | None:
+    """The bounds along `axis` in a standardised source, if `name` is a mean between them."""
+    attrs, sides = ds[name].attrs, [f"{axis}_{side}" for side in SIDES]
+    mean = "cell_methods" not in attrs or cell_method(attrs, axis) == "mean"
+    if not mean or any(side not in ds for side in sides):
+        return None
+    return [side.values.ravel() for side in xr.broadcast(ds[axis], *(ds[s] for s in sides))[1:]]
 
 
 def measured(ds: xr.Dataset) -> list[Hashable]:

@@ -13,66 +13,91 @@ from xguard.labels.axes import find, listed, time_method
 from xguard.labels.clock import calendar_of
 from xguard.labels.gridded import Gridded
 from xguard.labels.units import conversion
+from xguard.observations.footprint import CORNER, PLACE, SIZES, boxes
 from xguard.observations.operator import locate
 from xguard.observations.pairing import EXTREMES_AND_SUMS, error_variable, pair_all
-from xguard.observations.reading import flatten
+from xguard.observations.quantities import Quantity
+from xguard.observations.reading import flatten, measured
+from xguard.observations.timing import labelled_steps, timings
 
 Error: TypeAlias = float | xr.DataArray | Mapping[Hashable, float | xr.DataArray] | None
-PLACE = ["row", "column"]  # fractional indices; a line has only the first
-SITE = ["variable", *PLACE, "station"]
+SITE = ["quantity", *PLACE, *SIZES, "duration", "station"]
 REPORT = ["trajectory", "step", *SITE]
+DETAILS = {"variable": int, "value": float, "error": float, "on_grid": bool, "end": float}
+DETAILS |= dict.fromkeys(CORNER, float)
 
 
 @dataclass(frozen=True)
 class Reports:
-    """`rows` has the columns of REPORT, and `value`, `error` (NaN if not given) and `on_grid`.
+    """`rows` has the columns of REPORT and DETAILS, in an order that the sources do not affect.
 
-    Its order does not depend on the sources'. `on_grid` marks values from a field on the grid's
-    own dimensions, which belong to no station.
+    `variable` is the number among `quantities` of the name `quantity`. `error` is NaN if not given.
+    `on_grid` marks values from a field on the grid's own dimensions, which belong to no station.
+    A mean over `duration` steps belongs to the step in which it ends.
     """
 
     rows: pd.DataFrame
+    quantities: list[Quantity]
     rejected: Counter[str]
-    pairing: list[str]  # for the summary
+    pairing: list[str]  # for the summary; empty if there is no source
     steps: np.ndarray  # of every time label, with or without a value
-    labels: np.ndarray
+    labels: np.ndarray | None
 
 
 def gather(
-    gridded: Gridded, sources: list[xr.Dataset], match: Mapping[Hashable, Hashable], error: Error
+    gridded: Gridded,
+    sources: list[xr.Dataset],
+    match: Mapping[Hashable, Hashable],
+    error: Error,
+    known: list[Quantity],
 ) -> Reports:
-    pairs = pair_all(gridded, sources, match)
-    known_names = {name for found in pairs for pair in found.items() for name in pair}
-    if isinstance(error, Mapping) and (stray := set(error) - known_names - set(gridded.variables)):
+    derived = {quantity.name: quantity for quantity in known if quantity.function}
+    pairs = pair_all(gridded, sources, match, derived)
+    names = {*gridded.variables, *derived, *(name for found in pairs for name in found.values())}
+    if isinstance(error, Mapping) and (stray := set(error) - names):
         raise ValueError(
-            f"error= names {listed(stray)}, but the variables are {listed(known_names)}. Use those."
+            f"error= names {listed(stray)}, but the variables are {listed(names)}. Use those."
         )
-    parts, pairing, steps, labels = [], [], [], []
+    parts, pairing, steps = [], [], [np.empty(0)]
     for source, found in zip(sources, pairs, strict=True):
         _require_same_calendar(source, gridded)
-        labels.append(source["time"].values.ravel())
-        for variable, name in found.items():
-            given = error.get(variable, error.get(name)) if isinstance(error, Mapping) else error
-            parts.append(_rows(gridded, variable, source, name, given))
-            steps.append(_steps(gridded, variable, pd.unique(labels[-1]))[0])
-            units = source[name].attrs.get("units"), gridded.units(variable)
-            converted = conversion(*units, "") != (1, 0)
-            pairing.append(f"{variable} from {name}" + converted * " ({} to {})".format(*units))
+        observed = [(known[gridded.variables.index(v)], name) for v, name in found.items()]
+        for quantity, name in observed + [
+            (derived[n], n) for n in measured(source) if n in derived
+        ]:
+            given = error
+            if isinstance(given, Mapping):
+                given = given.get(quantity.name, given.get(name))
+            parts.append(_rows(gridded, quantity, source, name, given))
+            parts[-1]["variable"] = known.index(quantity)
+            steps.append(labelled_steps(gridded, quantity, source, name))
+            pairing.append(_pairing(gridded, quantity, source[name]))
 
-    rows = pd.concat(parts, ignore_index=True)
+    columns = dict.fromkeys(REPORT, float) | {"quantity": str, "station": str} | DETAILS
+    rows = pd.concat(parts or [pd.DataFrame(columns=[*columns])], ignore_index=True)
     rejected: Counter[str] = Counter()
-    for reason, columns in (
+    for reason, needed in (
         ("without a time", ["step"]),
         ("of another trajectory", ["trajectory"]),
         ("off the grid", PLACE),
     ):
-        unusable = rows[columns].isna().any(axis=1)
+        unusable = rows[needed].isna().any(axis=1)
         rejected[reason], rows = int(unusable.sum()), rows[~unusable]
-    single = _one_for_each_step(rows.astype({"step": int, "trajectory": int}), gridded)
+    rows = rows.astype(columns | {"step": int, "trajectory": int})
+    single = _one_for_each_step(rows, gridded, known)
     rejected["repeated within a step"] = len(rows) - len(single)
     labelled = np.unique(np.concatenate(steps))
     labelled = labelled[np.isfinite(labelled)].astype(int)
-    return Reports(single, rejected, list(dict.fromkeys(pairing)), labelled, labels[0])
+    labels = sources[0]["time"].values.ravel() if sources else None
+    return Reports(single, known, rejected, list(dict.fromkeys(pairing)), labelled, labels)
+
+
+def _pairing(gridded: Gridded, quantity: Quantity, observed: xr.DataArray) -> str:
+    if quantity.function:
+        return f"{quantity.name} as a function of {' and '.join(quantity.arguments)}"
+    units = observed.attrs.get("units"), gridded.units(quantity.name)
+    converted = conversion(*units, "") != (1, 0)
+    return f"{quantity.name} from {observed.name}" + converted * " ({} to {})".format(*units)
 
 
 def _require_same_calendar(source: xr.Dataset, gridded: Gridded) -> None:
@@ -83,27 +108,16 @@ def _require_same_calendar(source: xr.Dataset, gridded: Gridded) -> None:
         raise ValueError(f"The observations' times are {observed}, and the grid's {grid}. {remedy}")
 
 
-def _steps(
-    gridded: Gridded, variable: Hashable, times: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The step that each time belongs to, and its distance from that step's centre."""
-    centre = gridded.interval_centre(variable)
-    position = gridded.clock.position(times) - centre
-    # An interval holds the edge that bears its label. Midway between instants is the earlier one,
-    # so that a daily value labelled at noon stays on its day.
-    step = np.floor(position + 0.5 + (1e-6 if centre > 0 else -1e-6))
-    return step, np.abs(position - step)
-
-
 def _rows(
     gridded: Gridded,
-    variable: Hashable,
+    quantity: Quantity,
     source: xr.Dataset,
     name: Hashable,
     error: float | xr.DataArray | None,
 ) -> pd.DataFrame:
-    units = gridded.units(variable)
-    factor, offset = conversion(source[name].attrs.get("units"), units, f"The observed {name!r}")
+    own_units = source[name].attrs.get("units")
+    units = own_units if quantity.function else gridded.units(quantity.name)
+    factor, offset = conversion(own_units, units, f"The observed {name!r}")
     deviation = _standard_error(source, name, error, units)
     along: list[Hashable] = [
         v for v in source.data_vars if v in gridded.grid.dims or v == "trajectory"
@@ -121,21 +135,27 @@ def _rows(
             "positive standard deviation in error=, a small one for exact values."
         )
     index = locate(table, gridded.grid).round(6)  # the same in either longitude convention
-    step, distance = _steps(gridded, variable, table["time"].values)
+    timing = timings(gridded, quantity, table, name)
+    area = boxes(table, name, gridded.grid)
+    if quantity.function and np.any([timing["duration"], *(area[size] for size in SIZES)]):
+        raise ValueError(
+            f"The observed {name!r} is a mean over several steps or cells, and an operator takes "
+            "one place and step. Give its values at points, or means of the grid's own variables."
+        )
     levelled = (
         level in table and level not in gridded.grid.dims and table[level].dtype.kind in "fiu"
     )
     return pd.DataFrame(
         {
             "trajectory": _trajectories(table, gridded),
-            "step": step,
-            "variable": gridded.variables.index(variable),
+            **timing,
+            **area,
+            "quantity": str(quantity.name),
             "row": index[:, 0],
             "column": index[:, 1] if index.shape[1] == 2 else 0.0,
             "station": table["station"].values.astype(str) if "station" in source.coords else "",
             "level": table[level].values if levelled else 0.0,
             "time": gridded.clock.position(table["time"].values),
-            "distance": distance.round(6),
             "value": table[name].values.astype(float) * factor + offset,
             "error": errors,
             "on_grid": set(gridded.placement.dims) <= set(source[name].dims),
@@ -197,12 +217,12 @@ def _trajectories(table: xr.Dataset, gridded: Gridded) -> np.ndarray | float:
     return 0.0
 
 
-def _one_for_each_step(rows: pd.DataFrame, gridded: Gridded) -> pd.DataFrame:
+def _one_for_each_step(rows: pd.DataFrame, gridded: Gridded, known: list[Quantity]) -> pd.DataFrame:
     """Reports of one site in one step are not independent: keep the nearest, or their mean."""
     repeated = rows.duplicated(REPORT, keep=False)
     merged = [rows[~repeated]]
     for number, part in rows[repeated].drop_duplicates().groupby("variable"):
-        variable = gridded.variables[number]
+        variable = gridded.variables[min(known[number].arguments.values())]
         method, groups = time_method(gridded.ds[variable].attrs), part.groupby(REPORT)
         if (part.groupby([*REPORT, "time"])["level"].nunique() > 1).any():
             raise ValueError(
@@ -216,7 +236,7 @@ def _one_for_each_step(rows: pd.DataFrame, gridded: Gridded) -> pd.DataFrame:
             )
         if method != "mean":
             part = part[part["distance"] == groups["distance"].transform("min")]
-        how = {"value": "mean", "error": "mean", "on_grid": "all"}
+        how = dict.fromkeys(DETAILS, "min") | {"value": "mean", "error": "mean"}
         merged.append(part.sort_values("value").groupby(REPORT, as_index=False).agg(how))
-    columns = [*REPORT, "value", "error", "on_grid"]
+    columns = [*REPORT, *DETAILS]
     return pd.concat([part[columns] for part in merged]).sort_values(REPORT, ignore_index=True)

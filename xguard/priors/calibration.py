@@ -1,5 +1,6 @@
 """The statistics of a diffusion prior that are measured, not trained."""
 
+import math
 from collections.abc import Iterable
 from copy import deepcopy
 
@@ -12,11 +13,13 @@ from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
 from xguard.priors.feed import Feed, spread
 from xguard.priors.frames import MEMORY_LIMIT, Frames
 from xguard.priors.localisation import fit_covariance
-from xguard.priors.objectives import residual_error
+from xguard.priors.objectives import residual_error, rollout_errors
 
 LONGEST_LEAD = 100
 SMALL_ERROR = 0.2  # of the climate's standard deviation; beyond it, errors begin to saturate
 LARGEST_WIDENING = 1.5
+WEIGHTS = (1.0, 0.75, 0.5, 0.25, 0.0)
+JUDGED_LEADS = 16
 USEFUL_GAIN = 0.01  # in squared error, for a noise level to be worth a network call
 
 
@@ -50,6 +53,33 @@ def measure_scales(prior: DiffusionPrior, feed: Feed) -> None:
     prior.joint.covariance = total + 1e-9 * prior.joint.covariance
 
 
+def weigh_correction(prior: DiffusionPrior, feed: Feed) -> float:
+    """Scale the mean's correction by the weight that gives the best held-out forecasts.
+
+    A network that gains at one step can drift over many, and an analysis does so wherever
+    observations are sparse. Each doubling of the lead counts alike.
+    """
+    frames, order, full = feed.held_out, prior.order, prior.correction.error
+    leads = [k for k in range(1, JUDGED_LEADS + 1) if len(frames.ends(order + k)) >= 8] or [1]
+    last, best = prior.correction.network.layers.last, (math.inf, 0.0)
+    trained = deepcopy(last.state_dict())
+
+    def apply(weight: float) -> None:
+        last.load_state_dict({name: weight * values for name, values in trained.items()})
+
+    for weight in WEIGHTS:
+        apply(weight)
+        batches = feed.sweep(frames, order + leads[-1], 12 * feed.batch)
+        misses = torch.cat([rollout_errors(prior, *batch, feed.pace) * full for batch in batches])
+        errors = (_rms_by_variable(prior, [misses[:, k - 1]]).log().mean() / k for k in leads)
+        score = float(torch.as_tensor(sum(errors)).nan_to_num(math.inf))
+        if score > best[0]:
+            break
+        best = score, weight
+    apply(best[1])
+    return best[1]
+
+
 def _residuals(prior: DiffusionPrior, feed: Feed, frames: Frames, most: int) -> Iterable[Tensor]:
     for windows, phase in feed.sweep(frames, prior.order + 1, most):
         yield windows[:, -1] - prior.mean(windows[:, :-1], phase)
@@ -64,6 +94,11 @@ def fit_residual_covariance(prior: DiffusionPrior, feed: Feed) -> Tensor:
     covariance = fit_covariance(residuals, fold, deepcopy(prior.geometry).cpu())
     prior.set_covariance(covariance.to(feed.device))
     held_out = _rms_by_variable(prior, _residuals(prior, feed, feed.held_out, most))
+    # The base saw those blocks too, but its own Q holds what cross-validation added for that.
+    base, windows = prior.base, feed.sweep(frames, prior.order + 1, most)
+    fitted = _rms_by_variable(prior, (w[:, -1] - base.dynamics(w[:, :-1]) for w, _ in windows))
+    widened = _rms_by_variable(prior, [base.covariance.variance().sqrt()[None]])
+    held_out *= (widened / fitted).clamp_min(1)
     return _everywhere(prior, held_out / _rms_by_variable(prior, [prior.deviation[None]]))
 
 

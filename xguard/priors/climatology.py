@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xguard.priors.frames import FOLDS, Frames, pieces
@@ -12,6 +13,9 @@ LARGEST_SWING = 0.6  # of the standard deviation over the year, relative to its 
 # Ridge on the first annual harmonic, and its growth with each further one. Never zero, because
 # free harmonics fitted to part of a year are wild in the rest.
 RIDGES = ((1e-3, 1), (1e-3, 10), (1e-3, 100), (1e-3, 1e4), (1e-2, 1e4), (0.1, 1e4), (1e4, 1))
+# Of a block, left out on either side of a held-out one. A cold month spans both, and would
+# otherwise pass for part of the cycle.
+MARGIN = 0.6
 
 
 def harmonics(fraction: Tensor, orders: int) -> Tensor:
@@ -22,8 +26,8 @@ def harmonics(fraction: Tensor, orders: int) -> Tensor:
 
 
 def _design(phase: Tensor, annual: int, daily: int) -> Tensor:
-    year, day = harmonics(phase[:, 0].double(), annual), harmonics(phase[:, 1].double(), daily)
-    return (year[:, :, None] * day[:, None]).flatten(1)
+    year, day = harmonics(phase[..., 0].double(), annual), harmonics(phase[..., 1].double(), daily)
+    return (year[..., None] * day[..., None, :]).flatten(-2)
 
 
 class Climatology(nn.Module):
@@ -87,7 +91,7 @@ def fit_climatology(
     in data that the cycle was not fitted to.
     """
     orders = ANNUAL_ORDERS if annual else 0
-    design, fold = _design(frames.phase, orders, daily), frames.fold
+    design = _design(frames.phase, orders, daily)
     order = ((torch.arange(1 + 2 * orders) + 1) // 2).repeat_interleave(1 + 2 * daily).double()
     penalties = [torch.where(order > 0, a * b ** (order - 1), 1e-6) for a, b in RIDGES]
     for penalty in penalties:
@@ -98,7 +102,7 @@ def fit_climatology(
     for values in frames.values.chunk(variables, 1):
         inside = values[0].isfinite().nonzero()[:, 0]
         probe = values[:, inside[:: max(1, len(inside) // 256)]].double()
-        smoother, ratio = _best_smoother(design, probe, fold, penalties)
+        smoother, ratio = _best_smoother(design, probe, frames, penalties)
         optimism.append(1.0 if homogeneous else min(ratio, 3.0))
         cycle = torch.full((design.shape[1], values.shape[1]), torch.nan, dtype=torch.float64)
         deviation = torch.zeros(seasons.shape[1], values.shape[1], dtype=torch.float64)
@@ -127,18 +131,23 @@ def _smoother(design: Tensor, penalty: Tensor) -> Tensor:
 
 
 def _best_smoother(
-    design: Tensor, values: Tensor, fold: Tensor, penalties: list[Tensor]
+    design: Tensor, values: Tensor, frames: Frames, penalties: list[Tensor]
 ) -> tuple[Tensor, float]:
     """Also returns the ratio of its held-out to its in-sample RMSE."""
+    fold = frames.fold
+    margin = int(MARGIN * len(frames) / len(frames.block.unique()))
 
-    def held_out_error(penalty: Tensor) -> float:
+    def held_out_error(penalty: Tensor, margin: int = 0) -> float:
         error = 0.0
         for held in (fold == k for k in fold.unique()):
-            fitted = design[held] @ (_smoother(design[~held], penalty) @ values[~held])
+            far = F.max_pool1d(held[None].float(), 2 * margin + 1, 1, margin)[0] == 0
+            fitted = design[held] @ (_smoother(design[far], penalty) @ values[far])
             error += float((values[held] - fitted).square().sum())
         return error
 
-    choice = min(penalties, key=held_out_error) if design.shape[1] > 1 else penalties[0]
+    choice = penalties[0]
+    if design.shape[1] > 1:
+        choice = min(penalties, key=lambda penalty: held_out_error(penalty, margin))
     smoother = _smoother(design, choice)
     in_sample = float((values - design @ (smoother @ values)).square().sum())
     return smoother, math.sqrt(held_out_error(choice) / in_sample) if in_sample else 1.0

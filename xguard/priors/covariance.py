@@ -50,7 +50,7 @@ class Covariance(nn.Module):
 
     def sample(self, normal: Normal) -> Tensor:
         parts = [level.expand(normal(level.columns), self.size) for level in self.patches]
-        if self.white:
+        if self.white or not parts:
             parts.append(self.nugget * normal(self.size))
         return sum(parts[1:], parts[0])
 

@@ -94,6 +94,13 @@ class DiffusionPrior(Prior):
     def mean(self, history: Tensor, phase: Tensor) -> Tensor:
         return self.correction(history, self.base.dynamics(history), phase)
 
+    def linear(self, history: Tensor) -> Tensor:
+        return self.base.dynamics(history)
+
+    @property
+    def linearity(self) -> float:
+        return float(self.covariance.variance().sum() / self.base.covariance.variance().sum())
+
     def draw(
         self, history: Tensor, phase: Tensor, normal: Normal, guide: Guide | None = None
     ) -> Tensor:

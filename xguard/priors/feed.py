@@ -52,6 +52,13 @@ class Feed:
             self._turn = turn
         return self._loaded[1]
 
+    @property
+    def pace(self) -> Tensor:
+        """How far the phase moves in a step."""
+        frames = self.training()
+        end = frames.ends(2)[0]
+        return ((frames.phase[end] - frames.phase[end - 1]) % 1).to(self.device)
+
     def random(self, count: int, length: int, step: int, rng: np.random.Generator) -> Batch:
         """This step's `count` training windows. Each mirror turns about half of them."""
         for turn in (step // STEPS_PER_TURN, 0):  # the first turn is known to hold windows

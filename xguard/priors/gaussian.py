@@ -49,6 +49,13 @@ class GaussianPrior(Prior):
     def mean(self, history: Tensor, phase: Tensor) -> Tensor:
         return self.dynamics(history)
 
+    def linear(self, history: Tensor) -> Tensor:
+        return self.dynamics(history)
+
+    @property
+    def linearity(self) -> float:
+        return 1.0
+
     def draw(
         self, history: Tensor, phase: Tensor, normal: Normal, guide: Guide | None = None
     ) -> Tensor:

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xguard.priors.autoregression import shifted
 from xguard.priors.blur import Blur
 from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
+from xguard.priors.feed import Feed
 from xguard.priors.learned import JOINT_NOISE
 from xguard.priors.prior import ABSENT
 
@@ -20,6 +22,8 @@ JOSTLE = 3.0  # more costs precision
 ENOUGH_JOSTLE = 0.02  # of the climate's standard deviation; a noisy record needs no more
 LARGEST_JOSTLE = 0.2
 PRECISE = 0.1  # of the linear forecast's RMSE; above it, large scales are too few to learn from
+NOISY = 0.5  # of the linear forecast's RMSE; above it, the network is only a small correction
+ROLLOUT = 3  # steps of forecast that a noisy record trains on
 DECISIVE_NOISE = (0.01, 0.15)  # where a guided window settles on its history
 
 
@@ -30,35 +34,62 @@ def mean_error(
     return (miss / prior.correction.error)[:, None]
 
 
-class Precision:
-    """What training adds for a record so predictable that small errors decide its forecasts."""
+def rollout_errors(prior: DiffusionPrior, windows: Tensor, phase: Tensor, pace: Tensor) -> Tensor:
+    """Those of the mean forecast from the first frames of `windows` to all the others."""
+    history, misses = windows[:, : prior.order], []
+    for ahead in range(prior.order - windows.shape[1], 0):
+        history = shifted(history, prior.mean(history, phase + (ahead + 1) * pace))
+        misses.append(history[:, -1] - windows[:, ahead])
+    return torch.stack(misses, 1) / prior.correction.error
 
-    def __init__(self, prior: DiffusionPrior) -> None:
+
+class MeanTraining:
+    """What the mean minimises, which depends on how predictable the record turns out to be.
+
+    `rmse` is the mean's recent error over the linear forecast's. A noisy record tempts the network
+    to learn its weather by heart, which forecasts of several steps expose. In a predictable one,
+    small errors decide the forecast.
+    """
+
+    def __init__(self, prior: DiffusionPrior, feed: Feed) -> None:
+        self.prior, self.pace = prior, feed.pace
         self.error, self.active = prior.correction.error, prior.geometry.active.flatten()
         self.blurs = [Blur(prior.geometry, prior.band, width) for width in (0.5, 1, 2, 4)]
+        runs = (len(feed.training().ends(prior.order + leads)) for leads in (ROLLOUT, 1))
+        self.rollout = ROLLOUT if 2 * next(runs) >= next(runs) else 1
 
-    def jostled(
-        self, windows: Tensor, rmse: float, rng: np.random.Generator
+    def length(self, rmse: float) -> int:
+        """Of the windows that `errors` takes."""
+        return self.prior.order + (self.rollout if rmse > NOISY else 1)
+
+    def errors(
+        self, windows: Tensor, phase: Tensor, rmse: float, rng: np.random.Generator
+    ) -> list[Tensor]:
+        """The one-step errors, then others to minimise too. Odd rows have a clean history."""
+        weights, order = torch.ones_like(windows[:, :1]), self.prior.order
+        windows[::2, :order], weights[::2] = self._jostled(windows[::2, :order], rmse, rng)
+        errors = weights * rollout_errors(self.prior, windows, phase, self.pace)
+        # Smoothed, since the errors at large scales are the ones that last.
+        smoothed = [blur(errors) for blur in self.blurs] if rmse < PRECISE else []
+        return [*errors.split(1, 1), *smoothed]
+
+    def _jostled(
+        self, history: Tensor, rmse: float, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
-        """`windows` with small-scale noise on their history, and a weight for each one's error.
+        """`history` with small-scale noise, and a weight for each one's error.
 
         A deterministic record never shows how a disturbance dies out. Without this, a precise
         network keeps or amplifies its own errors and an analysis's increments, and blows up. The
         noise runs from a few times the mean's own `rmse` to that of a rough start, and the weights
         undo its size. Noise at large scales would persist, and so only blur the target.
         """
-        noise = _normal(windows, rng, tuple(windows.shape))
+        noise = _normal(history, rng, tuple(history.shape))
         for _ in range(2):
             noise = noise - self.blurs[2](noise)
-        noise[:, -1] = 0
         least = (JOSTLE * rmse * self.error).clamp_max(ENOUGH_JOSTLE)
-        power = _like(windows, rng.random((len(windows), 1, 1))) * (rmse < PRECISE)
+        power = _like(history, rng.random((len(history), 1, 1))) * (rmse < PRECISE)
         growth = (LARGEST_JOSTLE / least) ** power
-        return windows + least * growth * self.active * noise, 1 / growth
-
-    def scales(self, errors: Tensor, rmse: float) -> list[Tensor]:
-        """Smoothed `errors`, to be minimised too: the large scales are the ones that last."""
-        return [blur(errors) for blur in self.blurs] if rmse < PRECISE else []
+        return history + least * growth * self.active * noise, 1 / growth
 
 
 def residual_error(

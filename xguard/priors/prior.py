@@ -36,6 +36,15 @@ class Prior(nn.Module, ABC):
         """The mean of the next frame."""
 
     @abstractmethod
+    def linear(self, history: Tensor) -> Tensor:
+        """The best linear stand-in for `mean`."""
+
+    @property
+    @abstractmethod
+    def linearity(self) -> float:
+        """The error variance of `mean` over that of `linear`."""
+
+    @abstractmethod
     def draw(
         self, history: Tensor, phase: Tensor, normal: Normal, guide: Guide | None = None
     ) -> Tensor:

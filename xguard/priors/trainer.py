@@ -13,11 +13,13 @@ from pytorch_optimizer import SOAP
 from torch import Tensor, nn
 
 from xguard.priors.feed import Feed
-from xguard.priors.objectives import Precision
+from xguard.priors.objectives import NOISY, MeanTraining
 
 LEARNING_RATE = 3e-3
 WARM_UP = 50  # steps
 PATIENCE = 600  # steps without a gain, beyond the number that the last gain took
+REMEMBERED = 3.0  # passes through a noisy record, over which weight decay forgets a gradient
+LARGEST_DECAY = 0.3
 SMALLEST_GAIN = 1e-3  # of the squared error; less is not worth leaving the Gaussian estimate for
 
 Objective = Callable[[Tensor, Tensor, np.random.Generator], Tensor]
@@ -54,11 +56,14 @@ class Trainer:
         length: int,
         variables: int,
         key: tuple[int, int],
-        precision: Precision | None = None,
+        mean: MeanTraining | None = None,
     ) -> None:
         self.network, self.objective, self.feed, self.batch = network, objective, feed, batch
-        self.length, self.variables, self.key, self.precision = length, variables, key, precision
+        self.length, self.variables, self.key, self.mean = length, variables, key, mean
         self.weights = list(network.parameters())
+        steps_per_pass = sum(feed.record.block_lengths) / batch
+        self.decay = min(LARGEST_DECAY, 1 / (LEARNING_RATE * REMEMBERED * steps_per_pass))
+        self.decay *= mean is not None
         self.optimiser = SOAP(
             self.weights,
             lr=LEARNING_RATE,
@@ -104,16 +109,17 @@ class Trainer:
     def _update(self, rate: float) -> None:
         rng = np.random.default_rng([*self.key, self.step + 1])
         self.optimiser.param_groups[0]["lr"] = rate
+        self.optimiser.param_groups[0]["weight_decay"] = self.decay * (self.rmse > NOISY)
         self.optimiser.zero_grad()
-        windows, phase = self.feed.random(self.batch, self.length, self.step, rng)
-        weights = torch.ones_like(windows[:, :1])
-        if self.precision:
-            windows[::2], weights[::2] = self.precision.jostled(windows[::2], self.rmse, rng)
+        length = self.mean.length(self.rmse) if self.mean else self.length
+        windows, phase = self.feed.random(self.batch, length, self.step, rng)
         with torch.enable_grad():
-            errors = weights * self.objective(windows, phase, rng)
-            squares = self._mean_squares(errors)
-            smoothed = self.precision.scales(errors, self.rmse) if self.precision else []
-            self._log_error(torch.cat([squares, *map(self._mean_squares, smoothed)], 1)).backward()
+            if self.mean:
+                errors = self.mean.errors(windows, phase, self.rmse, rng)
+            else:
+                errors = [self.objective(windows, phase, rng)]
+            squares, *others = map(self._mean_squares, errors)
+            self._log_error(torch.cat([squares, *others], 1)).backward()
         if bool(nn.utils.clip_grad_norm_(self.weights, 1.0).isfinite()):
             self.optimiser.step()
             self.rmse += 0.1 * (float(squares[1::2].detach().mean().sqrt()) - self.rmse)

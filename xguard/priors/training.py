@@ -19,10 +19,10 @@ from xguard.priors import calibration, storage
 from xguard.priors.band import sufficient_shape
 from xguard.priors.checkpoint import read_checkpoint, write_checkpoint
 from xguard.priors.diffusion import SHARES, Architecture, DiffusionPrior
-from xguard.priors.feed import Feed, split, spread
+from xguard.priors.feed import Feed, spread
 from xguard.priors.frames import Record, affordable
 from xguard.priors.gaussian import Layout, fit_gaussian
-from xguard.priors.objectives import Precision, joint_error, mean_error, residual_error
+from xguard.priors.objectives import MeanTraining, joint_error, mean_error, residual_error
 from xguard.priors.symmetry import Mirror
 from xguard.priors.trainer import Budget, Objective, Trainer
 
@@ -51,8 +51,8 @@ def fit_diffusion(
 
     `own_steps`, unless empty, holds each network's steps, in place of a share of the budget's.
     """
-    # The base never sees the held-out blocks, so that they judge it and the networks alike.
-    frames = record.read(affordable(record, split(record)[0]))
+    # The base is the one that kind="gaussian" fits, so networks that gain nothing lose nothing.
+    frames = record.read(affordable(record, range(len(record.block_lengths))))
     identity = {
         "data": hashlib.sha256(frames.values.numpy().data).hexdigest(),
         "history": order,
@@ -104,10 +104,12 @@ def fit_diffusion(
             prior.correction,
             partial(mean_error, prior),
             prior.order + 1,
-            Precision(prior),
+            MeanTraining(prior, feed),
         )
         optimism = torch.ones_like(prior.deviation)
-        if stages.report["mean"]["relative_error"] < 1:  # or else the base's covariance holds
+        gained = stages.report["mean"]["relative_error"] < 1
+        stages.report["mean"]["weight"] = calibration.weigh_correction(prior, feed) if gained else 0
+        if stages.report["mean"]["weight"]:  # or else the base's covariance holds
             optimism = calibration.fit_residual_covariance(prior, feed)
         stages.train("residual", prior.residual, partial(residual_error, prior), prior.order + 1)
         stages.train("joint", prior.joint, partial(joint_error, prior), prior.window)
@@ -162,7 +164,7 @@ class _Stages:
         network: nn.Module,
         objective: Objective,
         length: int,
-        precision: Precision | None = None,
+        mean: MeanTraining | None = None,
     ) -> None:
         names = list(SHARES)
         key = (self.seed, names.index(name))
@@ -174,7 +176,7 @@ class _Stages:
             length=length,
             variables=self.variables,
             key=key,
-            precision=precision,
+            mean=mean,
         )
         if name in self.states:
             trainer.restore(self.states[name])

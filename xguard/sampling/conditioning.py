@@ -1,7 +1,9 @@
 """Gaussian conditioning in observation space, without any state-sized matrix."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,11 +19,22 @@ TOLERANCE = 1e-3
 MOST_ITERATIONS = 1000
 
 
+class Term(Protocol):
+    """A covariance in observation space."""
+
+    measurement: Measurement
+
+    @property
+    def matrix(self) -> Tensor: ...
+
+    def __call__(self, values: Tensor) -> Tensor: ...
+
+
 class Observed:
-    """A C Aᵀ: the covariance C as a measurement sees it."""
+    """A C Aᵀ: the covariance C as a measurement sees it. Frames that C lacks have none."""
 
     def __init__(self, measurement: Measurement, covariance: Covariance) -> None:
-        self.measurement, self.covariance = measurement, covariance
+        self.measurement, self.covariance = measurement.of_frame(0, covariance.size), covariance
 
     def __call__(self, values: Tensor) -> Tensor:
         return self.measurement(self.spread(values))
@@ -29,6 +42,29 @@ class Observed:
     def spread(self, values: Tensor) -> Tensor:
         """C Aᵀ v."""
         return self.covariance(self.measurement.adjoint(values))
+
+    def errors(self, normal: Normal) -> Tensor:
+        """Draws from N(0, R + A C Aᵀ)."""
+        return self.measurement.errors(normal) + self.measurement(self.covariance.sample(normal))
+
+    def variance_bound(self) -> Tensor:
+        """At least the diagonal of R + A C Aᵀ, and near it for points."""
+        seen = self.measurement
+        positive = replace(seen, weights=seen.weights.abs())
+        deviation = positive(self.covariance.variance().sqrt()[None])[0]
+        return seen.variance + seen.shared.square().sum(1) + deviation**2
+
+    def with_variance(self, variance: Tensor) -> "Observed":
+        """For observations with another error."""
+        other = Observed(replace(self.measurement, variance=variance), self.covariance)
+        if len(variance) <= DIRECT_LIMIT:
+            other.matrix = self.matrix
+        return other
+
+    @cached_property
+    def root(self) -> Tensor:
+        """The Cholesky factor of R + A C Aᵀ."""
+        return cholesky([(1.0, self)])
 
     @cached_property
     def matrix(self) -> Tensor:
@@ -69,8 +105,8 @@ def _matches(left: Tensor, right: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return i, right.argsort(stable=True)[(counts.cumsum(0) - counts)[left[i]] + rank]
 
 
-Terms = Sequence[tuple[float, Observed]]
-"""A weighted sum of covariances seen by one measurement, whose own error R is added to it."""
+Terms = Sequence[tuple[float, Term]]
+"""A weighted sum of covariances, plus the error R of the first one's measurement."""
 
 
 def cholesky(terms: Terms) -> Tensor:
@@ -85,28 +121,43 @@ def cholesky(terms: Terms) -> Tensor:
 
 def solve(terms: Terms, misfit: Tensor) -> Tensor:
     """(R + Σ w A C Aᵀ)⁻¹ times each row of `misfit` (batch, count)."""
+    if misfit.shape[1] <= DIRECT_LIMIT:
+        return preconditioner(terms)(misfit.double())
+    return conjugate_gradients(product(terms), preconditioner(terms), misfit.double())
+
+
+def product(terms: Terms) -> Callable[[Tensor], Tensor]:
     measurement = terms[0][1].measurement
-    if len(measurement) <= DIRECT_LIMIT:
-        return torch.cholesky_solve(misfit.T.double(), cholesky(terms)).T
+    shared = measurement.shared.double()
+
+    def multiply(values: Tensor) -> Tensor:
+        error = measurement.variance * values + values @ shared @ shared.T
+        return sum((weight * term(values) for weight, term in terms), error)
+
+    return multiply
+
+
+def preconditioner(terms: Terms) -> Callable[[Tensor], Tensor]:
+    """The inverse of `product`: exact for few observations, and block by block for many."""
+    (weight, first), count = terms[0], len(terms[0][1].measurement)
+    if count <= DIRECT_LIMIT:
+        alone = len(terms) == 1 and weight == 1
+        root = first.root if alone and isinstance(first, Observed) else cholesky(terms)
+        return lambda values: torch.cholesky_solve(values.T, root).T
 
     # Observations come sorted by place, so a block of them holds most of each one's neighbours.
-    block = torch.arange(len(measurement), device=misfit.device) // BLOCK
-    parts = (measurement.where(block == k) for k in range(int(block[-1]) + 1))
+    block = torch.arange(count, device=first.measurement.values.device) // BLOCK
+    local = [(w, term) for w, term in terms if isinstance(term, Observed)]
     roots = [
-        cholesky([(w, Observed(part, term.covariance)) for w, term in terms]) for part in parts
+        cholesky([(w, Observed(t.measurement.where(block == k), t.covariance)) for w, t in local])
+        for k in range(int(block[-1]) + 1)
     ]
-
-    shared = measurement.shared.double()
 
     def precondition(values: Tensor) -> Tensor:
         pairs = zip(values.T.split(BLOCK), roots, strict=True)
         return torch.cat([torch.cholesky_solve(*pair) for pair in pairs]).T
 
-    def product(values: Tensor) -> Tensor:
-        error = measurement.variance * values + values @ shared @ shared.T
-        return sum((weight * term(values) for weight, term in terms), error)
-
-    return conjugate_gradients(product, precondition, misfit.double())
+    return precondition
 
 
 def conjugate_gradients(

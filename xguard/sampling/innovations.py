@@ -19,15 +19,18 @@ def estimate_errors(
     measurement: Measurement,
     forecast: Tensor,
     covariances: Sequence[Covariance],
-    evidence: dict[int, Tensor],
-) -> tuple[Measurement, dict[int, Tensor]]:
+    evidence: Tensor | None,
+) -> tuple[Measurement, Tensor]:
     """Fill in the unknown variances with their posterior mean, one for each variable.
 
-    `forecast` (members, state) has the sum of `covariances`. `evidence` is the log likelihood of
-    each candidate so far, and is returned with this frame added.
+    `forecast` (members, state) has the sum of `covariances`. `evidence` (variables, candidates)
+    is the log likelihood so far, and is returned with this frame added.
     """
-    variance, evidence = measurement.variance.clone(), dict(evidence)
+    variance = measurement.variance.clone()
     candidates = CANDIDATES.to(variance.device)
+    evidence = candidates[None][:0] if evidence is None else evidence
+    new = max(0, int(measurement.unknown.max()) + 1 - len(evidence))
+    evidence = torch.cat([evidence, candidates.new_zeros(new, len(candidates))])
     for variable in measurement.unknown[measurement.unknown >= 0].unique().tolist():
         rows = measurement.unknown == variable
         stride = -(-int(rows.sum()) // MOST_USED)
@@ -38,7 +41,7 @@ def estimate_errors(
         misses = ((sample.values - sample(forecast)).mean(0) / unit) @ directions
         total = spectrum.clamp_min(0) + candidates[:, None]
         likelihood = -0.5 * (total.log() + misses**2 / total).sum(1)
-        evidence[variable] = RETENTION * evidence.get(variable, 0) + likelihood
+        evidence[variable] = RETENTION * evidence[variable] + likelihood
         variance[rows] *= evidence[variable].softmax(0) @ candidates
     given = torch.full_like(measurement.unknown, -1)
     return replace(measurement, variance=variance, unknown=given), evidence

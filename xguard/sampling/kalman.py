@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,9 +12,12 @@ from xguard.priors.covariance import Covariance, Normal, Patches
 from xguard.priors.geometry import Geometry
 from xguard.priors.tiling import Tiling, tile
 from xguard.sampling import conditioning
-from xguard.sampling.conditioning import Observed, cholesky, solve
+from xguard.sampling.companion import Projected
+from xguard.sampling.conditioning import Observed, Terms, cholesky, solve
+from xguard.sampling.measurement import Measurement
 
 MOST_LENGTHS = 6
+FEWEST_MEMBERS = 8  # for a usable sample covariance
 
 _tilings: WeakKeyDictionary[Geometry, list[Tiling]] = WeakKeyDictionary()
 
@@ -28,67 +32,72 @@ def candidate_tilings(geometry: Geometry) -> list[Tiling]:
 
 
 def ensemble_covariance(members: Tensor, tiling: Tiling) -> Covariance:
-    """The localised sample covariance of `members` (members, state)."""
-    anomalies = (members - members.mean(0)).T / math.sqrt(len(members) - 1)
-    patches = Patches(tiling.index, anomalies[tiling.index] * tiling.weight[..., None])
-    return Covariance([patches], members.new_zeros(members.shape[1]))
+    """The localised sample covariance of `members` (members, frames, state), frames in a row."""
+    count, frames, size = members.shape
+    anomalies = (members - members.mean(0)).flatten(1).T / math.sqrt(count - 1)
+    index = torch.cat([tiling.index + k * size for k in range(frames)], 1)
+    factor = anomalies[index].mul_(tiling.weight.repeat(1, frames)[..., None])
+    return Covariance([Patches(index, factor)], members.new_zeros(frames * size))
 
 
-def update(
-    frames: Sequence[Tensor], means: Tensor, noise: Observed, tiling: Tiling, normal: Normal
-) -> list[Tensor]:
-    """Condition each of `frames` (members, state) on y = A (mean + q) + e.
+@dataclass(frozen=True)
+class Gain:
+    """P Aᵀ (A P Aᵀ + N)⁻¹, where P takes a `share` from the ensemble, and the rest is `exact`.
 
-    `means` are the members' forecast means and `noise` is A Q Aᵀ, so y measures the mean with the
-    error covariance R + A Q Aᵀ. Sampled forecasts in place of the means would add their noise to
-    the ensemble covariances and collapse the spread.
+    `noise` stands for N = R + A Q Aᵀ.
     """
-    measurement = noise.measurement
-    forecast = Observed(measurement, ensemble_covariance(means, tiling))
-    terms = [(1.0, forecast), (1.0, noise)]
-    misfit = measurement.values - measurement(means)
-    if len(measurement) <= conditioning.DIRECT_LIMIT:
+
+    noise: Observed
+    tiling: Tiling
+    sampled: Observed | None
+    exact: Projected | None
+    share: float
+
+    @classmethod
+    def of(
+        cls,
+        seen: Measurement,
+        forecast: Tensor,
+        noise: Observed,
+        tiling: Tiling,
+        exact: Projected | None = None,
+        share: float = 1.0,
+    ) -> "Gain":
+        """`forecast` (members, frames, state) holds what is `seen`, from the latest frame back."""
+        sampled = Observed(seen, ensemble_covariance(forecast, tiling)) if share else None
+        return cls(noise, tiling, sampled, exact if share < 1 else None, share)
+
+    @property
+    def terms(self) -> Terms:
+        parts = (1.0, self.noise), (self.share, self.sampled), (1 - self.share, self.exact)
+        return [(weight, term) for weight, term in parts if term]
+
+    def weights(self, misfit: Tensor, normal: Normal) -> Tensor:
+        """What P Aᵀ multiplies, so that the members end with the posterior's mean and spread."""
+        many = len(misfit) >= FEWEST_MEMBERS
+        if not many or misfit.shape[1] > conditioning.DIRECT_LIMIT:
+            errors = self.noise.errors(normal)
+            return solve(self.terms, misfit + errors - many * errors.mean(0))
         # The square-root update of Andrews (1968), which needs no perturbations.
-        total, error = cholesky(terms), cholesky(terms[1:])
+        total, error = cholesky(self.terms), self.noise.root
         centre = misfit.double().mean(0, keepdim=True)
         whitened = _left_divide(total, centre) + _left_divide(total + error, misfit - centre)
-        weights = torch.linalg.solve_triangular(total, whitened, upper=False, left=False)
-    else:
-        errors = _errors(noise, normal)
-        weights = solve(terms, misfit + errors - errors.mean(0))
-    coefficients = forecast.covariance.patches[0].project(measurement.adjoint(weights))
-    return [
-        frame + ensemble_covariance(frame, tiling).patches[0].expand(coefficients, frame.shape[1])
-        for frame in frames
-    ]
+        return torch.linalg.solve_triangular(total, whitened, upper=False, left=False)
 
-
-def localisation_errors(
-    means: Tensor, noise: Observed, tilings: Sequence[Tiling], normal: Normal, turn: int
-) -> Tensor:
-    """For each tiling, the squared error left when a quarter of the members play the truth.
-
-    The others estimate the gain, and the held-out ones are observed through it. This weighs
-    sampling noise against lost long-range information for this ensemble and these observations.
-    """
-    measurement = noise.measurement
-    held = torch.arange(len(means), device=means.device) % 4 == turn % 4
-    truths = means[held] - means[~held].mean(0)
-    # Signal and noise go through the gain apart, which spares the score their cross term.
-    misfits = torch.cat([measurement(truths), _errors(noise, normal)[held]])
-    targets = torch.cat([truths, torch.zeros_like(truths)])
-    errors = []
-    for tiling in tilings:
-        forecast = Observed(measurement, ensemble_covariance(means[~held], tiling))
-        estimates = forecast.spread(solve([(1.0, forecast), (1.0, noise)], misfits))
-        errors.append((estimates - targets).square().sum())
-    return torch.stack(errors) / truths.square().sum().clamp_min(1e-30)
-
-
-def _errors(noise: Observed, normal: Normal) -> Tensor:
-    """Draws from N(0, R + A Q Aᵀ)."""
-    measurement = noise.measurement
-    return measurement.errors(normal) + measurement(noise.covariance.sample(normal))
+    def increments(self, weights: Tensor, frames: Sequence[Tensor]) -> list[Tensor]:
+        """For each of `frames` (members, state), the last of which is the forecast."""
+        changes = [frame.new_zeros(len(weights), frame.shape[1]) for frame in frames]
+        if self.exact:
+            reached = self.exact.increments(weights).unbind(1)
+            for change, exact in zip(changes[::-1], reached[::-1], strict=False):
+                change.add_(exact, alpha=1 - self.share)
+        if self.sampled:
+            adjoint = self.sampled.measurement.adjoint(weights)
+            coefficients = self.sampled.covariance.patches[0].project(adjoint)
+            for change, frame in zip(changes, frames, strict=True):
+                (patches,) = ensemble_covariance(frame[:, None], self.tiling).patches
+                change.add_(patches.expand(coefficients, frame.shape[1]), alpha=self.share)
+        return changes
 
 
 def _left_divide(lower: Tensor, rows: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Observations of one frame: y = A x + e, with a sparse A."""
+"""The observations of one step: y = A x + e, with a sparse A."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 from xguard.priors.covariance import Normal
+from xguard.sampling.link import Link
 
 
 @dataclass(frozen=True)
 class Measurement:
     """A has `weights` at (`rows`, `columns`), and `size` columns.
+
+    The columns are the step's own frame, then any earlier ones, from the latest back. `weights`
+    may have a row for each member. With a `link`, y is a function of each variable's part of A x.
 
     `values` is (1 or members, count). The error covariance is R = diag(`variance`) + S Sᵀ, with
     S the factor `shared` (count, sources). Where `unknown` (count,) holds a
@@ -27,6 +31,7 @@ class Measurement:
     variance: Tensor
     unknown: Tensor
     shared: Tensor
+    link: Link | None = None
 
     @classmethod
     def of_elements(cls, elements: Tensor, frame: Tensor, variance: Tensor) -> "Measurement":
@@ -94,21 +99,50 @@ class Measurement:
             self.variance[keep],
             self.unknown[keep],
             self.shared[keep],
+            self.link and self.link.where(keep),
         )
 
-    def of_scaled(self, factor: Tensor) -> "Measurement":
-        """The same observations as a measurement of z, where x = factor * z."""
-        return replace(self, weights=self.weights * factor[self.columns])
+    def of_frame(self, back: int, size: int) -> "Measurement":
+        """The part of A that takes the `size` columns from `back * size` on."""
+        if size >= self.size:
+            return self
+        own = self.columns // size == back
+        columns = self.columns[own] % size
+        return replace(
+            self, rows=self.rows[own], columns=columns, weights=self.weights[own], size=size
+        )
+
+    def given_earlier(self, past: Sequence[Tensor], *, unrevised: bool = False) -> "Measurement":
+        """A measurement of the step's own frame, for members with this `past`, oldest first.
+
+        If the observations cannot revise it, its spread counts as their error.
+        """
+        size = past[-1].shape[1]
+        if size == self.size:
+            return self
+        frames = [torch.zeros_like(past[-1]), *past[::-1]][: self.size // size]
+        earlier, variance = self(torch.cat(frames, 1)), self.variance
+        if unrevised:
+            variance = variance + earlier.var(0, correction=0)
+            earlier = earlier.mean(0)
+        return replace(self.of_frame(0, size), values=self.values - earlier, variance=variance)
+
+    def with_errors_of(self, estimated: "Measurement") -> "Measurement":
+        """With the unknown variances taken from `estimated`."""
+        variance = torch.where(self.unknown < 0, self.variance, estimated.variance)
+        return replace(self, variance=variance, unknown=estimated.unknown)
 
     def __add__(self, other: "Measurement") -> "Measurement":
+        assert self.link is None
         members = max(len(self.values), len(other.values))
         return Measurement(
             torch.cat([self.rows, other.rows + len(self)]),
             torch.cat([self.columns, other.columns]),
             torch.cat([self.weights, other.weights]),
-            self.size,
+            max(self.size, other.size),
             torch.cat([part.values.expand(members, -1) for part in (self, other)], 1),
             torch.cat([self.variance, other.variance]),
             torch.cat([self.unknown, other.unknown]),
             torch.block_diag(self.shared, other.shared),
+            other.link and other.link.after(len(self)),
         )

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from xguard.priors.prior import Prior
+from xguard.sampling.experience import Experience
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.noise import Noise
 
@@ -34,14 +35,32 @@ class State:
 
     history: Tensor  # (members, frames, state)
     frames: tuple[Tensor, ...] = ()  # made but not yet handed over, oldest first
-    updates: int = 0  # Kalman updates so far
-    localisation: Tensor | None = None  # a running score for each candidate
-    errors: dict[int, Tensor] = field(default_factory=dict)  # see `estimate_errors`
+    experience: Experience = field(default_factory=Experience)
 
-    def extended(self, new: Tensor) -> "State":
-        """After the frames `new` (members, frames, state)."""
-        history = torch.cat([self.history, new], 1)[:, new.shape[1] :]
+    def extended(self, new: Tensor, reach: int = 0) -> "State":
+        """After the frames `new` (members, frames, state). The history grows up to `reach`."""
+        dropped = 0 if self.history.shape[1] < reach else new.shape[1]
+        history = torch.cat([self.history, new], 1)[:, dropped:]
         return replace(self, history=history, frames=(*self.frames, *new.unbind(1)))
+
+    def past(self, lag: int) -> list[Tensor]:
+        """The history, and before it any more of the last `lag` frames."""
+        settled = max(0, len(self.frames) - lag)
+        return [*self.frames[settled : -self.history.shape[1]], *self.history.unbind(1)]
+
+    def revised(self, past: Sequence[Tensor], lag: int) -> "State":
+        """With new values for `self.past(lag)`."""
+        count = min(lag, len(self.frames))
+        history = torch.stack(list(past[-self.history.shape[1] :]), 1)
+        frames = (*self.frames[: len(self.frames) - count], *past[len(past) - count :])
+        return replace(self, history=history, frames=frames)
+
+    def knowing(self, **experience: Any) -> "State":
+        return replace(self, experience=replace(self.experience, **experience))
+
+    def to(self, device: torch.device) -> "State":
+        frames = tuple(frame.to(device) for frame in self.frames)
+        return State(self.history.to(device), frames, self.experience.to(device))
 
 
 class Method(Protocol):

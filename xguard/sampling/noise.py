@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ class Purpose(IntEnum):
     UPDATE = 4
     BACKGROUND = 5
     LOCALISATION = 6
+    RECOVERY = 7
+    LINEARISATION = 8
 
 
 def stream_key(trajectory: object, member: object) -> int:
@@ -29,19 +32,25 @@ def stream_key(trajectory: object, member: object) -> int:
 
 @dataclass(frozen=True)
 class Noise:
-    """Counter-based normal numbers for the members with these `stream_key`s."""
+    """Counter-based normal numbers for the members with these `stream_key`s.
+
+    `ahead` holds how many steps later than the time given each member's valid time is.
+    """
 
     seed: int
     members: Sequence[int]
     device: torch.device
+    ahead: Sequence[int] = ()
 
     def at(self, time: int, purpose: Purpose) -> Normal:
-        counter = np.array([0, 0, purpose, time % 2**64], np.uint64)
         generators = [
             np.random.Generator(
-                np.random.Philox(counter=counter, key=np.array([self.seed, member], np.uint64))
+                np.random.Philox(
+                    counter=np.array([0, 0, purpose, (time + ahead) % 2**64], np.uint64),
+                    key=np.array([self.seed, member], np.uint64),
+                )
             )
-            for member in self.members
+            for member, ahead in zip_longest(self.members, self.ahead, fillvalue=0)
         ]
 
         def normal(count: int) -> Tensor:

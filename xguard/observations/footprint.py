@@ -1,0 +1,137 @@
+"""How far in time and space an observation reaches, and the operator that averages over that."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy import sparse
+
+from xguard.labels.grid import Grid
+from xguard.labels.gridded import Gridded
+from xguard.observations.operator import interpolation, locate, placing_axes
+from xguard.observations.quantities import Quantity
+from xguard.observations.reading import edges
+from xguard.observations.timing import steps_within
+
+PLACE = ["row", "column"]  # fractional indices; a line has only the first
+SIZES = ["height", "width"]  # of a box, in the units of its coordinates; zero for a point
+CORNER = ["bottom", "left"]
+LEAST_INSIDE = 0.9  # of a box
+
+
+def boxes(table: xr.Dataset, name: Hashable, grid: Grid) -> dict[str, np.ndarray]:
+    """The columns CORNER and SIZES. Along an axis with one sample, a box is a point."""
+    columns = dict.fromkeys([*CORNER, *SIZES], np.zeros(table.sizes["obs"]))
+    axes = placing_axes(table, grid)
+    own_cells = grid.curvilinear and axes == grid.dims
+    if own_cells or all(edges(table, name, axis) is None for axis in axes):
+        return columns
+    for axis, corner, size, spacing in zip(axes, CORNER, SIZES, _spacings(grid), strict=False):
+        label = table[axis].values.astype(float)
+        lower, upper = np.array(edges(table, name, axis) or [label, label], float)
+        start, length = np.minimum(lower, upper), np.abs(upper - lower)
+        if axis == "lon":  # of the two arcs between the bounds, the one that holds the label
+            east = np.where(length < 360, (upper - lower) % 360, 360)
+            eastward = (label - lower + 1e-4) % 360 <= east + 2e-4
+            start, length = np.where(eastward, [lower, east], [upper, 360 - east])
+        wide = (length > 1.5 * spacing) & (lower != upper)
+        columns[corner], columns[size] = np.where(wide, start, label), np.where(wide, length, 0)
+        columns[size] = columns[size].round(6)
+    return columns
+
+
+def _spacings(grid: Grid) -> list[float]:
+    if not grid.curvilinear:
+        return [float(np.median(np.diff(values))) for values in grid.coordinates]
+    mesh = grid.points().reshape(*grid.shape, 3)
+    chords = (np.median(np.linalg.norm(np.diff(mesh, axis=axis), axis=-1)) for axis in (0, 1))
+    return [float(np.degrees(min(chords)))] * 2
+
+
+def averaging(
+    rows: pd.DataFrame, known: Sequence[Quantity], gridded: Gridded, domain: np.ndarray
+) -> sparse.csr_array:
+    """A, whose columns are the state at a row's own step and then at each earlier one.
+
+    The row of a function has entries for each of its arguments. One outside the domain has none.
+    """
+    parts, numbers = [sparse.csr_array((0, gridded.size))], [np.empty(0, int)]
+    for number, own in rows.groupby("variable").indices.items():
+        arguments = known[number].arguments.values()
+        each = [_in_space(rows.iloc[own], v, gridded.grid, domain) for v in arguments]
+        whole = np.all([np.diff(matrix.indptr) > 0 for matrix in each], 0)
+        parts.append(sparse.diags_array(whole.astype(float)) @ sum(each[1:], each[0]))
+        numbers.append(own)
+    operator = sparse.vstack(parts, format="csr")[np.argsort(np.concatenate(numbers))]
+    operator = _in_time(rows, operator) if rows["duration"].any() else operator
+    operator.eliminate_zeros()
+    operator.sort_indices()
+    return operator
+
+
+def _in_space(
+    rows: pd.DataFrame, variable: int, grid: Grid, domain: np.ndarray
+) -> sparse.csr_array:
+    def at(index: np.ndarray) -> sparse.csr_array:
+        return interpolation(index, np.full(len(index), variable), grid, domain)
+
+    places, wide = rows[PLACE[: len(grid.shape)]].to_numpy(float), rows[SIZES].any(axis=1).values
+    if not wide.any():
+        return at(places)
+    shapes, box = np.unique(rows.loc[wide, [*CORNER, *SIZES]], axis=0, return_inverse=True)
+    owner, index, area = _samples(shapes, grid)
+    inside = np.isfinite(index[:, 0])
+    covered = np.bincount(owner, area * inside) >= LEAST_INSIDE * np.bincount(owner, area)
+    points, owner = at(index[inside]), owner[inside]
+    area = area[inside] * (np.diff(points.indptr) > 0) * covered[owner]
+    weights = area / np.maximum(np.bincount(owner, area, len(shapes)), 1e-300)[owner]
+    means = sparse.csr_array((weights, (owner, np.arange(len(owner)))), (len(shapes), len(owner)))
+    source = np.arange(len(rows))
+    source[wide] = len(rows) + box.ravel()
+    operator = sparse.vstack([at(places), means @ points], format="csr")[source]
+    operator.eliminate_zeros()
+    return operator
+
+
+def _samples(shapes: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Midpoints a cell apart in each box, so that a block of whole cells gives their own mean.
+
+    Returns each point's box, its place on the grid, and its relative area.
+    """
+    axes = ("lat", "lon") if grid.curvilinear else grid.dims
+    corner, size = shapes[:, : len(axes)], shapes[:, 2 : 2 + len(axes)]
+    counts = np.maximum(np.round(size / _spacings(grid)), 1).astype(int)
+    owner, rank = _repeated(counts.prod(1))
+    position = np.stack(np.divmod(rank, counts[owner, -1])[-len(axes) :], 1)
+    points = corner[owner] + (position + 0.5) * (size / counts)[owner]
+    table = xr.Dataset({axis: ("obs", values) for axis, values in zip(axes, points.T, strict=True)})
+    area = np.cos(np.radians(table["lat"].values)) if "lat" in axes else np.ones(len(owner))
+    return owner, locate(table, grid), area.clip(1e-6)
+
+
+def _in_time(rows: pd.DataFrame, operator: sparse.csr_array) -> sparse.csr_array:
+    """Each frame weighs as much as it overlaps the interval."""
+    step, end, duration = rows[["step", "end", "duration"]].to_numpy(float).T
+    counts = np.where(duration > 0, step - steps_within(end, duration)[0] + 1, 1).astype(int)
+    row, back = _repeated(counts)
+    centre = step[row] - back
+    overlap = np.minimum(centre + 0.5, end[row]) - np.maximum(centre - 0.5, (end - duration)[row])
+    overlap = np.where(duration[row] > 0, overlap, 1)
+    weight, entries = overlap / np.bincount(row, overlap)[row], operator[row].tocoo()
+    columns = entries.col + back[entries.row] * operator.shape[1]
+    return sparse.csr_array(
+        (entries.data * weight[entries.row], (row[entries.row], columns)),
+        (len(rows), operator.shape[1] * int(counts.max())),
+    )
+
+
+def _repeated(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each index `counts` times, and the number of each repeat."""
+    index = np.repeat(np.arange(len(counts)), counts)
+    return index, np.arange(len(index)) - (counts.cumsum() - counts)[index]
+
+
+def steps_back(operator: sparse.csr_array, size: int) -> np.ndarray:
+    """How many frames before its own each row reaches. No row may be empty."""
+    return operator.indices[operator.indptr[1:] - 1] // size

@@ -1,0 +1,84 @@
+"""What can be observed: a variable of the grid, or the user's function of some of them."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xguard.labels.axes import listed
+
+Operators: TypeAlias = Mapping[Hashable, Callable[..., Tensor]]
+EXAMPLE = "operators={'speed': lambda u, v: torch.hypot(u, v)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Quantity:
+    """`arguments` holds the number of each grid variable that it depends on, by name."""
+
+    name: Hashable
+    arguments: dict[str, int]
+    function: Callable[..., Tensor] | None = None
+
+    def __call__(self, variables: Tensor) -> Tensor:
+        """From all of the grid's variables (..., variables) to values (...)."""
+        given = {name: variables[..., number] for name, number in self.arguments.items()}
+        return self.function(**given) if self.function else next(iter(given.values()))
+
+
+def quantities(variables: Sequence[Hashable], operators: Operators | None) -> list[Quantity]:
+    """The grid's variables, then the functions by name."""
+    if not isinstance(operators := {} if operators is None else operators, Mapping):
+        raise ValueError(f"operators= names each function's observed variable, as in {EXAMPLE}.")
+    numbers = {str(variable): number for number, variable in enumerate(variables)}
+    plain = [Quantity(variable, {str(variable): i}) for i, variable in enumerate(variables)]
+    return plain + [_derived(name, operators[name], numbers) for name in sorted(operators, key=str)]
+
+
+def _derived(name: Hashable, function: Callable[..., Tensor], numbers: dict[str, int]) -> Quantity:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"operators[{name!r}] is not a function with named arguments. Write it as in {EXAMPLE}."
+        ) from error
+    wanted = [p.name for p in parameters if p.default is p.empty or p.name in numbers]
+    if not wanted or set(wanted) - set(numbers):
+        raise ValueError(
+            f"operators[{name!r}] takes {listed(wanted)}, but the grid's variables are "
+            f"{listed(numbers)}. Name its arguments after those that it needs."
+        )
+    quantity = Quantity(name, {argument: numbers[argument] for argument in wanted}, function)
+    _require_differentiable(quantity, len(numbers))
+    return quantity
+
+
+def _require_differentiable(quantity: Quantity, variables: int) -> None:
+    with torch.inference_mode(False), torch.enable_grad():
+        trial = torch.linspace(1, 2, 6 * variables).double().view(2, 3, -1).requires_grad_()
+        try:
+            values = quantity(trial)
+            torch.autograd.grad(values.sum(), trial)
+            alone = quantity(trial[:1, :1])
+        except (RuntimeError, TypeError, AttributeError) as error:
+            raise ValueError(
+                f"operators[{quantity.name!r}] cannot be differentiated: {error} It is given torch "
+                f"tensors, so use arithmetic and torch's functions, not numpy's, as in {EXAMPLE}."
+            ) from error
+    if values.shape != (2, 3) or not torch.allclose(alone, values[:1, :1], equal_nan=True):
+        raise ValueError(
+            f"operators[{quantity.name!r}] must give one value for each place, from the variables "
+            "at that place alone. For a mean over an area, give the observations bounds."
+        )
+
+
+def evaluate(known: Sequence[Quantity], which: np.ndarray, variables: np.ndarray) -> np.ndarray:
+    """For each row, the quantity number `which` of its `variables` (..., rows, variables)."""
+    values = np.empty(variables.shape[:-1])
+    for number in np.unique(which):
+        own = torch.tensor(variables[..., which == number, :])
+        values[..., which == number] = known[number](own).detach().numpy()
+    return np.where(np.isfinite(values), values, np.nan)

@@ -1,0 +1,94 @@
+"""What the methods that go one frame at a time share: known values, and recovery."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from xguard.priors.prior import Prior
+from xguard.sampling.conditioning import Observed
+from xguard.sampling.inflation import scattered
+from xguard.sampling.measurement import Measurement
+from xguard.sampling.method import State, Step
+from xguard.sampling.noise import Noise, Purpose
+from xguard.sampling.nonlinear import guide_to, linearised
+from xguard.sampling.revision import Revision
+
+EXACT = 1e-4  # the error variance that stands for a known value, over the step's own
+
+
+@dataclass(frozen=True)
+class Filter(ABC):
+    """The history holds at least `reach` frames, which means over time need."""
+
+    lag: int = 0
+    couples: bool = False
+    reach: int = 0
+    stride = 1
+
+    def context(self, prior: Prior) -> int:
+        return prior.order
+
+    @abstractmethod
+    def _sample(
+        self, prior: Prior, state: State, step: Step, seen: Measurement | None, noise: Noise
+    ) -> tuple[State, Tensor]:
+        """The state revised by what is `seen`, and the next frame."""
+
+    def advance(self, prior: Prior, state: State, steps: Sequence[Step], noise: Noise) -> State:
+        (step,) = steps
+        if state.experience.inflation.lost:
+            state = self._recovered(prior, state, step, noise)
+        if step.known is None:
+            state, frame = self._sample(prior, state, step, step.observed, noise)
+        else:
+            state, frame = self._sample_from_known(prior, state, step, step.known, noise)
+        return state.extended(frame[:, None], self.reach)
+
+    def _recovered(self, prior: Prior, state: State, step: Step, noise: Noise) -> State:
+        """Observations cannot pull back an ensemble that is sure of the wrong state."""
+        inflation, past = state.experience.inflation, state.past(self.lag)
+        climate = prior.start(step.phase - step.pace, noise.at(step.time, Purpose.RECOVERY))
+        latest = scattered(state.history[:, -prior.order :], climate, inflation.missing)
+        state = state.revised([*past[: -prior.order], *latest.unbind(1)], self.lag)
+        return state.knowing(inflation=replace(inflation, alarm=0.0), companion=None)
+
+    def _sample_from_known(
+        self, prior: Prior, state: State, step: Step, known: Tensor, noise: Noise
+    ) -> tuple[State, Tensor]:
+        """Fill the holes in `known` from the prior, then correct it as a background."""
+        holes, observed = known.isnan().any(0), step.observed
+        frame, past = known.expand(len(state.history), -1), state.past(self.lag)
+        # A whole frame also tells of a gap just before it.
+        after_gap = self.couples and step.background is None and self.lag > 0 and len(known) == 1
+        after_gap = after_gap and bool((state.history != state.history[0]).any())
+        if bool(holes.any()) or after_gap:
+            given = (~holes & prior.geometry.active.flatten()).nonzero()[:, 0]
+            seen = Measurement.of_elements(given, known, EXACT * prior.covariance.variance())
+            if observed:
+                in_holes = observed.of_frame(0, len(holes))(holes[None].float())[0] > 0
+                seen, observed = seen + observed.where(in_holes), observed.where(~in_holes)
+            state, filled = self._sample(prior, state, step, seen, noise)
+            frame, past = torch.where(known.isnan(), filled, known), state.past(self.lag)
+        if step.background is not None or not bool(holes.any()):
+            state = state.knowing(companion=None)
+        if step.background is None:
+            return state, frame
+
+        # The background's error is correlated in space as the prior's one-step error is.
+        factor = step.background * ~holes / prior.covariance.variance().sqrt().clamp_min(1e-12)
+        covariance = prior.covariance.scaled(factor)
+        corrected = frame + covariance.sample(normal := noise.at(step.time, Purpose.BACKGROUND))
+        if not observed:
+            return state, corrected
+        revision = Revision(prior, [*past, frame], covariance, step.time, noise)
+        if bool((observed.unknown >= 0).any()):
+            samples = replace(revision, frames=[*past, corrected]).reached(observed).flatten(1)
+            linear, experience = revision.with_errors(
+                linearised(observed, samples), state.experience
+            )
+            observed, state = observed.with_errors_of(linear), replace(state, experience=experience)
+        latest = observed.given_earlier(past, unrevised=True)
+        return state, guide_to(Observed(latest, covariance), normal)(corrected, 1.0)

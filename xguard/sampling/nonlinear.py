@@ -1,0 +1,106 @@
+"""Observations that are a function of the interpolated variables, such as wind speed."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from xguard.priors.covariance import Covariance, Normal
+from xguard.priors.prior import Guide
+from xguard.sampling import conditioning
+from xguard.sampling.conditioning import Observed
+from xguard.sampling.measurement import Measurement
+
+MOST_STEPS = 12
+SETTLED = 0.02  # a change in twice the negative log posterior that is not worth another step
+
+
+def guide_to(seen: Observed, normal: Normal) -> Guide:
+    """The guide for any measurement of one frame."""
+    if seen.measurement.link is None:
+        return conditioning.gaussian_guide(seen, normal)
+    return lambda frame, share: _most_likely(
+        seen.measurement, seen.covariance, share, frame, normal
+    )
+
+
+class _Tangent:
+    """A measurement near each of `states` (batch, size).
+
+    `predicted` is NaN, and the slopes zero, where the function is not defined.
+    """
+
+    def __init__(self, seen: Measurement, states: Tensor) -> None:
+        assert seen.link is not None
+        variables = seen.link.offset.shape[1]
+        self.slot = seen.rows * variables + seen.columns // seen.link.cells % variables
+        terms = states[:, seen.columns] * seen.weights
+        sums = terms.new_zeros(len(states), len(seen) * variables).index_add(1, self.slot, terms)
+        self.inputs = sums.unflatten(1, (-1, variables))
+        with torch.enable_grad():
+            inputs = self.inputs.double().requires_grad_()
+            predicted = seen.link(inputs)
+            (slopes,) = torch.autograd.grad(predicted.sum(), inputs)
+        self.predicted = predicted.detach().float().nan_to_num(torch.nan, torch.nan, torch.nan)
+        defined = self.predicted.isfinite()[..., None]
+        self.slopes = torch.where(defined, slopes.float().nan_to_num(0, 0, 0), 0)
+
+
+def linearised(seen: Measurement, samples: Tensor) -> Measurement:
+    """The linear measurement that best stands for `seen` over `samples` (members, size).
+
+    What it cannot explain is added to the error, unless that is yet to be estimated.
+    """
+    if seen.link is None:
+        return seen
+    near = _Tangent(seen, samples)
+    slopes = near.slopes.mean(0)
+    remainder = near.predicted - (slopes * near.inputs).sum(-1)
+    remainder = torch.where(seen.link.function < 0, 0, remainder)
+    offset = remainder.nanmean(0).nan_to_num()
+    unexplained = (remainder - offset).square().nanmean(0).nan_to_num()
+    return replace(
+        seen,
+        weights=seen.weights * slopes.flatten()[near.slot],
+        values=torch.where(slopes.any(1), seen.values - offset, 0),
+        variance=seen.variance + unexplained * (seen.unknown < 0),
+        link=None,
+    )
+
+
+def _most_likely(
+    seen: Measurement, covariance: Covariance, share: float, start: Tensor, normal: Normal
+) -> Tensor:
+    """Randomised maximum likelihood, which is Matheron's rule if the function is linear.
+
+    Each member moves to the most likely frame under N(its `start`, share Q), given its own
+    perturbed observations. Gauss-Newton steps are halved until they gain.
+    """
+    targets = seen.values + seen.errors(normal)
+    variance = seen.variance + seen.shared.square().sum(1)
+    precondition = conditioning.preconditioner(
+        [(share, Observed(linearised(seen, start), covariance))]
+    )
+    frame, pull, near = start, torch.zeros_like(start), _Tangent(seen, start)
+
+    def cost(frame: Tensor, pull: Tensor, predicted: Tensor) -> Tensor:
+        """`pull` is (share Q)⁻¹ (frame - start). No member leaves the function's domain."""
+        misfit = torch.where(near.predicted.isnan(), 0, (targets - predicted) ** 2 / variance)
+        return (misfit.sum(1) + (pull * (frame - start)).sum(1))[:, None]
+
+    length = torch.ones_like(start[:, :1])
+    for _ in range(MOST_STEPS):
+        tangent = replace(seen, weights=seen.weights * near.slopes.flatten(1)[:, near.slot])
+        misfit = (targets - near.predicted).nan_to_num() + tangent(frame - start)
+        product = conditioning.product([(share, Observed(tangent, covariance))])
+        weights = conditioning.conjugate_gradients(product, precondition, misfit.double())
+        new_pull = torch.lerp(pull, tangent.adjoint(weights), length)
+        trial = start + share * covariance(new_pull)
+        gain = cost(frame, pull, near.predicted)
+        gain -= cost(trial, new_pull, _Tangent(seen, trial).predicted)
+        frame, pull = torch.where(gain > 0, trial, frame), torch.where(gain > 0, new_pull, pull)
+        if bool((gain.abs() < SETTLED).all()):
+            break
+        length = torch.where(gain > 0, 2 * length, length / 2).clamp_max(1)
+        near = _Tangent(seen, frame)
+    return frame

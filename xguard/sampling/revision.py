@@ -1,0 +1,82 @@
+"""One Kalman update of an ensemble, which sets its own localisation and inflation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from xguard.priors.covariance import Covariance
+from xguard.priors.prior import Prior
+from xguard.sampling import tuning
+from xguard.sampling.companion import Companion, Projected
+from xguard.sampling.conditioning import Observed
+from xguard.sampling.experience import Experience
+from xguard.sampling.inflation import Innovations, relaxed
+from xguard.sampling.innovations import estimate_errors
+from xguard.sampling.kalman import FEWEST_MEMBERS, Gain, candidate_tilings, ensemble_covariance
+from xguard.sampling.measurement import Measurement
+from xguard.sampling.noise import Noise, Purpose
+
+
+@dataclass(frozen=True)
+class Revision:
+    """Conditions on y = A (forecast + q) + e, with q ~ N(0, `spread`), at the step `time`.
+
+    `frames` (members, state) run from the oldest that may change to the members' forecasts.
+    """
+
+    prior: Prior
+    frames: Sequence[Tensor]
+    spread: Covariance
+    time: int
+    noise: Noise
+
+    def reached(self, seen: Measurement) -> Tensor:
+        """The frames that `seen` measures, (members, frames, state), from the forecast back."""
+        return torch.stack(list(self.frames[::-1][: seen.size // self.spread.size]), 1)
+
+    def with_errors(
+        self, seen: Measurement, experience: Experience
+    ) -> tuple[Measurement, Experience]:
+        """`seen` with its unknown error variances estimated."""
+        if not bool((seen.unknown >= 0).any()):
+            return seen, experience
+        forecast, covariances = self.reached(seen), [self.spread]
+        if len(forecast) > 1:
+            tiling = candidate_tilings(self.prior.geometry)[tuning.best(experience.localisation)]
+            covariances.append(ensemble_covariance(forecast, tiling))
+        seen, errors = estimate_errors(seen, forecast.flatten(1), covariances, experience.errors)
+        return seen, replace(experience, errors=errors)
+
+    def __call__(
+        self, seen: Measurement, noise: Observed, companion: Companion | None, before: Experience
+    ) -> tuple[list[Tensor], Experience]:
+        """The revised frames. `noise` is `spread` as `seen`, and `companion` a forecast."""
+        forecast, experience = self.reached(seen), before
+        members, misfit = len(forecast), seen.values - seen(forecast.flatten(1))
+        innovations = Innovations(misfit.mean(0) ** 2, misfit.var(0), noise.variance_bound())
+        if members >= FEWEST_MEMBERS:
+            inflation = experience.inflation.after(innovations, members)
+            experience = replace(experience, inflation=inflation)
+        if bool((surplus := innovations.surplus).any()):
+            noise = noise.with_variance(seen.variance + surplus)
+        exact = Projected(seen, companion) if companion else None
+        if companion:
+            experience = replace(experience, companion=companion.analysis(exact, noise))
+        if bool((forecast == forecast[0]).all()):
+            return list(self.frames), experience
+
+        tilings, share = candidate_tilings(self.prior.geometry), 0.0
+        if members >= FEWEST_MEMBERS:
+            normal = self.noise.at(self.time, Purpose.LOCALISATION)
+            experience = tuning.tuned(experience, seen, forecast, noise, tilings, exact, normal)
+            share = tuning.SHARES[tuning.best(experience.blend)] if exact else 1.0
+        tiling = tilings[tuning.best(experience.localisation)]
+        gain = Gain.of(seen, forecast, noise, tiling, exact, share)
+        weights = gain.weights(misfit, self.noise.at(self.time, Purpose.UPDATE))
+        # Only the ensemble's part of the gain has sampling error to make up for.
+        relaxation = share * experience.inflation.relaxation(members)
+        changes = zip(self.frames, gain.increments(weights, self.frames), strict=True)
+        revised = [relaxed(frame, frame + change, relaxation) for frame, change in changes]
+        return revised, replace(experience, updates=experience.updates + 1)
