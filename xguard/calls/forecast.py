@@ -65,12 +65,14 @@ def forecast(
         for i in range(len(gridded.trajectories))
         for own in steps
     ]
-    details = {} if start is None else {"hindcasts": f"{len(starts)} of {len(leads)} steps each"}
+    hindcasts = {"start": f"the grid at {len(starts)} times, for {len(leads)} steps each"}
+    details = {} if start is None else hindcasts
     job.announce("forecast", runs, np.unique(steps), fitted_here=given is None, details=details)
     samples, _ = job.samples(runs)
     if start is None:
         return job.labelled(samples, steps[0], reference=int(starts[0]))
-    samples = samples.reshape(len(samples), len(gridded.trajectories), steps.size, gridded.size)
+    samples = samples.reshape(len(samples), -1, *steps.shape, gridded.size)
+    samples = samples.reshape(*samples.shape[:2], steps.size, gridded.size)
     return job.labelled(samples, steps.ravel(), starts)
 
 

@@ -99,7 +99,7 @@ class DiffusionPrior(Prior):
 
     @property
     def linearity(self) -> float:
-        return float(self.covariance.variance().sum() / self.base.covariance.variance().sum())
+        return float(self.deviation.square().sum() / self.base.covariance.variance().sum())
 
     def draw(
         self, history: Tensor, phase: Tensor, normal: Normal, guide: Guide | None = None

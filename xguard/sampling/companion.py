@@ -18,7 +18,7 @@ from xguard.priors.prior import Prior
 from xguard.sampling.conditioning import Observed, cholesky
 from xguard.sampling.measurement import Measurement
 
-MOST_MODES, FEWEST_MODES = 512, 64
+MOST_MODES, FEWEST_MODES = 512, 128
 HISTORY_VALUES = 1024  # modes times frames of history
 BASIS_VALUES = 2**22
 LEAST_CAPTURED = 0.7  # of the climate's variance

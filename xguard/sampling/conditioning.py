@@ -12,7 +12,7 @@ from xguard.priors.covariance import Covariance, Normal, Patches
 from xguard.priors.prior import Guide
 from xguard.sampling.measurement import Measurement
 
-DIRECT_LIMIT = 6000  # observations in a frame up to which their covariance is formed and factored
+DIRECT_LIMIT = 3000  # observations in a frame up to which their covariance is formed and factored
 BLOCK = 512  # beyond that, observations in one block of the preconditioner
 JITTER = 1e-9  # of the diagonal, so that near-perfect neighbouring observations still factor
 TOLERANCE = 1e-3

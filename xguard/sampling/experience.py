@@ -18,6 +18,7 @@ class Experience:
     inflation: Inflation = field(default_factory=Inflation)
     localisation: Tensor | None = None
     blend: Tensor | None = None
+    agreement: Tensor | None = None  # see `fading`
     companion: Tensor | None = None  # see `Companion.errors`
     errors: Tensor | None = None  # see `estimate_errors`
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 USUAL = 4.0  # the relaxation that sampling error calls for, times the number of members
 LARGEST_RELAXATION = 0.9
-LEARNING_RATE = 0.05
+LEARNING_RATE = 0.025
 RETENTION = 0.99  # per update, of what the innovations have taught
 LARGEST_MISS = 5.0  # standard deviations; an observation further off is given a larger error
 LOST = 25.0  # how much larger than expected the squared misses of a lost ensemble are

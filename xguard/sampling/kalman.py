@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from weakref import WeakKeyDictionary
 
 import torch
@@ -84,8 +85,13 @@ class Gain:
         whitened = _left_divide(total, centre) + _left_divide(total + error, misfit - centre)
         return torch.linalg.solve_triangular(total, whitened, upper=False, left=False)
 
-    def increments(self, weights: Tensor, frames: Sequence[Tensor]) -> list[Tensor]:
-        """For each of `frames` (members, state), the last of which is the forecast."""
+    def increments(
+        self, weights: Tensor, frames: Sequence[Tensor], fading: Sequence[float] = ()
+    ) -> list[Tensor]:
+        """For each of `frames` (members, state), the last of which is the forecast.
+
+        `fading` scales the ensemble's part of each, from the forecast back.
+        """
         changes = [frame.new_zeros(len(weights), frame.shape[1]) for frame in frames]
         if self.exact:
             reached = self.exact.increments(weights).unbind(1)
@@ -94,9 +100,10 @@ class Gain:
         if self.sampled:
             adjoint = self.sampled.measurement.adjoint(weights)
             coefficients = self.sampled.covariance.patches[0].project(adjoint)
-            for change, frame in zip(changes, frames, strict=True):
+            factors = chain(fading, repeat(fading[-1] if fading else 1.0))
+            for change, frame, factor in zip(changes[::-1], frames[::-1], factors, strict=False):
                 (patches,) = ensemble_covariance(frame[:, None], self.tiling).patches
-                change.add_(patches.expand(coefficients, frame.shape[1]), alpha=self.share)
+                change.add_(patches.expand(coefficients, frame.shape[1]), alpha=self.share * factor)
         return changes
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from xguard.priors.covariance import Covariance
 from xguard.priors.prior import Prior
 from xguard.sampling import tuning
-from xguard.sampling.companion import Companion, Projected
+from xguard.sampling.companion import LEAST_LINEAR, Companion, Projected
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.experience import Experience
 from xguard.sampling.inflation import Innovations, relaxed
@@ -67,16 +67,23 @@ class Revision:
         if bool((forecast == forecast[0]).all()):
             return list(self.frames), experience
 
-        tilings, share = candidate_tilings(self.prior.geometry), 0.0
+        geometry, share = self.prior.geometry, 0.0
         if members >= FEWEST_MEMBERS:
             normal = self.noise.at(self.time, Purpose.LOCALISATION)
-            experience = tuning.tuned(experience, seen, forecast, noise, tilings, exact, normal)
+            # Frames that follow from each other almost exactly must all move together.
+            loose = self.frames if self.prior.linearity >= LEAST_LINEAR else ()
+            experience = tuning.tuned(
+                experience, seen, forecast, noise, geometry, exact, normal, loose
+            )
             share = tuning.SHARES[tuning.best(experience.blend)] if exact else 1.0
-        tiling = tilings[tuning.best(experience.localisation)]
+        tiling = candidate_tilings(geometry)[tuning.best(experience.localisation)]
         gain = Gain.of(seen, forecast, noise, tiling, exact, share)
         weights = gain.weights(misfit, self.noise.at(self.time, Purpose.UPDATE))
         # Only the ensemble's part of the gain has sampling error to make up for.
         relaxation = share * experience.inflation.relaxation(members)
-        changes = zip(self.frames, gain.increments(weights, self.frames), strict=True)
-        revised = [relaxed(frame, frame + change, relaxation) for frame, change in changes]
+        changes = gain.increments(weights, self.frames, tuning.fading(experience, members))
+        revised = [
+            relaxed(f, f + change, relaxation)
+            for f, change in zip(self.frames, changes, strict=True)
+        ]
         return revised, replace(experience, updates=experience.updates + 1)

@@ -1,0 +1,198 @@
+"""The gain's exact part, inflation and recovery."""
+
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+from systems import line, ring, rms
+
+import xguard
+from xguard.priors.covariance import Covariance
+from xguard.sampling import companion, inflation, tuning
+from xguard.sampling.conditioning import Observed
+from xguard.sampling.experience import Experience
+from xguard.sampling.inflation import Inflation, Innovations, relaxed
+from xguard.sampling.measurement import Measurement
+
+
+def sparse_case(system, frames=40):
+    rng, values = np.random.default_rng(0), system.simulate(frames, seed=5).u.values
+    values[2:] += 0.3 * rng.standard_normal(values[2:].shape)
+    values[2:][rng.random(values[2:].shape) > 0.25] = np.nan
+    return values, np.where(np.arange(frames) < 2, 1e-10, 0.3**2)[:, None]
+
+
+def test_the_linear_gain_gives_the_kalman_mean_with_few_members(system, monkeypatch):
+    monkeypatch.setattr(tuning, "SHARES", (0.0,))
+    values, variance = sparse_case(system, 14)
+    values[2:, 0] = 5.0  # only a step with observations has its noise centred
+    result = line(values[:2]).guard.assimilate(
+        line(values[2:], 2), model=system.model(), error=0.3, lag=12, members=8, seed=0
+    )
+    mean, _ = system.posterior(values, variance)
+    np.testing.assert_allclose(result.u.mean("realization"), mean[2:], atol=2e-3)
+
+
+def test_the_default_is_nearer_to_the_exact_smoother_than_the_enkf(system):
+    values, variance = sparse_case(system)
+    mean, spread = (moment[2:] for moment in system.posterior(values, variance))
+    options = {"model": system.model(), "error": 0.3, "lag": 6, "members": 16, "seed": 0}
+    default, enkf = (
+        line(values[:2]).guard.assimilate(line(values[2:], 2), method=method, **options).u
+        for method in (None, "enkf")
+    )
+    misses = [rms((u.mean("realization") - mean) / np.sqrt(spread)) for u in (default, enkf)]
+    assert misses[0] < min(0.2, 0.5 * misses[1])
+    assert misses[1] < 1
+    assert rms(default.std("realization", ddof=1) / np.sqrt(spread)) == pytest.approx(1, abs=0.08)
+
+
+def test_two_members_are_draws_from_the_smoother(system):
+    values, variance = sparse_case(system, 150)
+    mean, spread = (moment[2:] for moment in system.posterior(values, variance))
+    result = line(values[:2]).guard.assimilate(
+        line(values[2:], 2), model=system.model(), error=0.3, lag=8, members=2, seed=0
+    )
+    assert rms((result.u - mean) / np.sqrt(spread)) == pytest.approx(1, abs=0.08)
+
+
+def test_fewer_modes_than_cells_keep_most_of_the_gain(truth, record, monkeypatch):
+    obs = truth.sel(time="2003").isel(lat=[1, 4], lon=[1, 5])
+
+    def analysis(method=None):
+        model = record.guard.fit("gaussian")  # the modes are kept with the model
+        result = record.guard.assimilate(obs, model=model, error=0.2, method=method, seed=0)
+        return result.air.mean("realization")
+
+    whole = analysis()
+    monkeypatch.setattr(companion, "MOST_MODES", 20)
+    monkeypatch.setattr(companion, "FEWEST_MODES", 8)
+    assert 0 < rms(analysis() - whole) < 0.35 * rms(analysis("enkf") - whole)
+
+
+def test_frames_after_a_gap_revise_it(system):
+    values = system.simulate(9).u.values
+    values[4:6] = np.nan
+    result = line(values).guard.assimilate(
+        time=slice(4, 8), model=system.model(), lag=3, members=2000, seed=0
+    )
+    mean, variance = (moment[4:6] for moment in system.posterior(values, 1e-10))
+    assert rms((result.u[:, :2].mean("realization") - mean) / np.sqrt(variance)) < 0.08
+    np.testing.assert_allclose(result.u[:, :2].var("realization"), variance, rtol=0.15)
+
+
+@pytest.mark.parametrize("method", ["coupled", "enkf"])
+def test_a_filter_never_sees_the_future(system, method):
+    values, _ = sparse_case(system, 12)
+    options = {"model": system.model(), "method": method, "lag": 0, "seed": 0}
+    results = [
+        line(values[:2]).guard.assimilate(line(values[2:] + shift, 2), **options).u
+        for shift in (0, 3.0 * (np.arange(10) >= 6)[:, None])
+    ]
+    np.testing.assert_array_equal(*(u[:, :6] for u in results))
+    assert rms(results[0][:, 6:] - results[1][:, 6:]) > 0.1
+
+
+@pytest.mark.parametrize(("width", "expected"), [(1000, [0]), (0.5, [3, 4, 5])])
+@pytest.mark.parametrize("crowded", [False, True])
+def test_the_localisation_follows_the_scale_of_the_errors(width, expected, crowded, monkeypatch):
+    if crowded:
+        monkeypatch.setattr(tuning, "MOST_OBSERVED", 40)
+        monkeypatch.setattr(tuning, "DISTRICT", 30)
+    generator, points = torch.Generator().manual_seed(0), 128
+    spectrum = torch.exp(-((width * torch.fft.rfftfreq(points) * 6) ** 2))
+    geometry, experience = ring(points), Experience()
+    seen = Measurement.of_elements(
+        torch.arange(0, points, 2), torch.zeros(1, points), torch.ones(points)
+    )
+    nothing = Observed(seen, Covariance([], torch.zeros(points)))
+
+    def normal(count):
+        return torch.randn(24, count, generator=generator)
+
+    for _ in range(6):
+        members = torch.fft.irfft(torch.fft.rfft(normal(points)) * spectrum)[:, None]
+        experience = tuning.tuned(
+            experience, seen, members / members.std(), nothing, geometry, None, normal
+        )
+    assert tuning.best(experience.localisation) in expected
+
+
+@given(st.integers(0, 100), st.floats(0.01, 0.9))
+def test_relaxation_keeps_the_mean_and_gives_back_part_of_the_spread(seed, share):
+    before = torch.randn(10, 6, generator=torch.Generator().manual_seed(seed))
+    kept = torch.tensor([1, 1, 0.9, 0.5, 0.2, 0.1])
+    after = 3 + kept * before
+    result = relaxed(before, after, share)
+    torch.testing.assert_close(result.mean(0), after.mean(0))
+    torch.testing.assert_close(
+        result.std(0), before.std(0) * kept ** (1 - share), rtol=1e-4, atol=0
+    )
+
+
+def taught(misses, members=20):
+    state, history = Inflation(), []
+    for miss in misses:
+        half = torch.full_like(miss, 0.5)
+        history.append(state := state.after(Innovations(miss**2, half, half), members))
+    return history
+
+
+def test_inflation_follows_the_misses():
+    misses = torch.randn(300, 20, generator=torch.Generator().manual_seed(0))
+    narrow, right, wide = (taught(k * misses)[-1].relaxation(20) for k in (0.7, 1, 1.3))
+    assert narrow < 0.05
+    assert right == pytest.approx(inflation.USUAL / 20, abs=0.15)
+    assert wide > 0.6
+
+
+@pytest.mark.parametrize("count", [1, 50])
+def test_only_lasting_misses_raise_the_alarm(count):
+    # All miss alike, which is the worst case, and one in fifty frames is wild.
+    misses = torch.randn(3000, 1, generator=torch.Generator().manual_seed(0)).repeat(1, count)
+    misses[::50] = 1000
+    assert not any(state.lost for state in taught(misses))
+    assert taught(100 * misses[1:9])[-1].lost
+
+
+@pytest.fixture(scope="module")
+def flame():
+    return xguard.datasets.ks(frames=128, seed=4).squeeze(drop=True)
+
+
+def observe(truth, fraction=0.05):
+    rng = np.random.default_rng(0)
+    return (truth + 0.01 * rng.standard_normal(truth.shape)).where(
+        rng.random(truth.shape) < fraction
+    )
+
+
+def test_an_ensemble_that_is_sure_of_the_wrong_state_recovers(flame):
+    wrong, truth = flame.isel(time=slice(8)).roll(x=77), flame.u[8:]
+    result = wrong.guard.assimilate(observe(truth), model="ks", error=0.01, seed=0).u[:, -30:]
+    miss = rms(result.mean("realization") - truth[-30:])
+    assert miss < 0.01
+    assert 0.4 < rms(result.std("realization")) / miss < 2.5
+
+
+def test_a_wild_observation_does_not_lose_the_state(flame):
+    truth = flame.u[8:50]
+    obs = observe(truth)
+    obs[20, 100] = 50
+    result = flame.isel(time=slice(8)).guard.assimilate(obs, model="ks", error=0.01, seed=0)
+    assert rms(result.u.mean("realization") - truth) < 0.002
+
+
+def test_a_gap_longer_than_the_memory_returns_to_the_climate_and_back(system):
+    truth = system.simulate(120)
+    obs = xr.concat([truth.u[2:6], truth.u[-4:]], "time")
+    result = (
+        truth.isel(time=slice(2))
+        .guard.assimilate(obs, model=system.model(), error=0.1, members=200, seed=0)
+        .u
+    )
+    climate = np.sqrt(np.diag(system.stationary(1)).mean())
+    assert rms(result[:, 60:100].std("realization")) == pytest.approx(climate, rel=0.08)
+    assert rms(result[:, -4:].mean("realization") - truth.u[-4:]) < 0.1
