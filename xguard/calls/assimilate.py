@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
@@ -11,11 +10,18 @@ import numpy as np
 
 from xguard import catalogue
 from xguard.arguments import positive_number, whole_number
-from xguard.calls.evidence import Evidence, Window, weigh
+from xguard.calls.evidence import Window, weigh
 from xguard.calls.fit import default_model
 from xguard.calls.forecast import Data
 from xguard.calls.job import Chunks, Job, Options
-from xguard.calls.methods import FILTERS, MethodLike, WindowMethod, window_method
+from xguard.calls.methods import (
+    MethodLike,
+    filter_method,
+    require_enough_members,
+    require_plain_call,
+    require_plain_readings,
+    window_method,
+)
 from xguard.calls.period import consecutive, in_known_seasons, requested_steps, steps_after
 from xguard.calls.restart import cycling, read_restart, write_restart
 from xguard.labels.gridded import Gridded
@@ -24,13 +30,7 @@ from xguard.observations.quantities import Operators, quantities
 from xguard.observations.reading import Source, open_sources
 from xguard.observations.reports import Error, gather
 from xguard.priors.gaussian import FEWEST_FRAMES
-from xguard.priors.prior import Prior
-from xguard.sampling.companion import LEAST_LINEAR
 from xguard.sampling.coupled import Coupled
-from xguard.sampling.kalman import FEWEST_MEMBERS
-
-LONGEST_SAMPLED_LAG = 4  # further back, 32 members add more sampling noise than information
-LONGEST_LINEAR_LAG = 8
 
 
 def assimilate(
@@ -89,17 +89,13 @@ def assimilate(
     gridded = Gridded(ds, given.signature if given else None)
     chosen = window_method(method, given, gridded.size, assimilating=True)
     if chosen:
-        _require_plain_call(chosen, lag=lag, operators=operators, restart=restart)
+        require_plain_call(chosen, lag=lag, operators=operators, restart=restart)
     path = None if restart is None else Path(restart).expanduser()
     earlier = read_restart(path, gridded, given) if path else None
     options = Options.of(gridded, members, seed, chunks, device)
     if path:
         options = cycling(options, earlier, gridded, members=members, seed=seed, chunks=chunks)
-    if method == "enkf" and len(options.members) < FEWEST_MEMBERS:
-        raise ValueError(
-            f"method='enkf' needs {FEWEST_MEMBERS} members for its covariance, and there are "
-            f"{len(options.members)}. Give more, or use the default method."
-        )
+    require_enough_members(method, len(options.members))
 
     sources = [] if obs is None else open_sources(obs)
     known = quantities(gridded.variables, operators)
@@ -116,16 +112,10 @@ def assimilate(
         steps = in_known_seasons(steps, labelled, used.signature, gridded.clock)
     used.signature.require_known_season(gridded.clock, steps)
     job = Job(gridded, used, chosen or Coupled(), options)
-    window = Window(
-        steps, usable, used.prior.order, None, may_be_empty=bool(path or time is not None)
-    )
+    window = Window(steps, usable, used.prior.order, None, bool(path or time is not None))
     resumed = earlier if earlier and steps[0] - earlier.last <= used.prior.memory else None
     if earlier:
-        window = replace(window, done=earlier.last)
-    if resumed:  # observations between the restart and the period would never get another turn
-        bridged = np.concatenate([np.arange(resumed.last + 1, steps[0]), steps])
-        usable = usable if background else np.setdiff1d(usable, bridged)
-        window = replace(window, steps=bridged, usable=usable, held=len(resumed.frames.steps))
+        window = earlier.window(window, resumed=bool(resumed), background=bool(background))
     evidence = weigh(
         reports,
         job,
@@ -135,17 +125,16 @@ def assimilate(
         background_error=background_error,
     )
     if chosen:
-        _require_plain_readings(chosen, evidence)
+        require_plain_readings(chosen, evidence.readings, evidence.reach)
     else:
-        smoothing = _default_lag(used.prior) if lag is None else lag
-        job.method = FILTERS[str(method or "coupled")](smoothing, True, evidence.reach)
+        job = Job(gridded, used, filter_method(method, used.prior, lag, evidence.reach), options)
 
     runs = []
     for i, readings in enumerate(evidence.readings):
         origins = [(resumed.origin(i, job), resumed.last + 1)] if resumed else []
         runs.append(
             [
-                job.segment(i, period, usable, readings, evidence.background, origin)
+                job.segment(i, period, window.usable, readings, evidence.background, origin)
                 for period, origin in zip_longest(consecutive(steps), origins)
             ]
         )
@@ -158,28 +147,6 @@ def assimilate(
     if path:
         write_restart(path, job, states, int(steps[-1]), evidence.learned)
     return result
-
-
-def _default_lag(prior: Prior) -> int:
-    longest = LONGEST_LINEAR_LAG if prior.linearity >= LEAST_LINEAR else LONGEST_SAMPLED_LAG
-    return min(max(prior.memory // 6, 1), longest)
-
-
-def _require_plain_call(method: WindowMethod, *, lag: int | None, **others: object) -> None:
-    if lag is not None:
-        raise ValueError(
-            f"{method} has no lag=: observations reach the frames that are sampled with them. "
-            "Leave it out, or give Guard(horizon=1, resample=False) for a filter."
-        )
-    for name in (name for name, value in others.items() if value):
-        raise ValueError(f"{method} takes no {name}=. Use the default method, or 'enkf'.")
-
-
-def _require_plain_readings(method: WindowMethod, evidence: Evidence) -> None:
-    if any(np.isnan(part.variance).any() for part in evidence.readings):
-        raise ValueError(f"{method} cannot estimate the observations' error. Give error=.")
-    if evidence.reach:
-        raise ValueError(f"{method} takes no means over time. Use the default method, or 'enkf'.")
 
 
 def _fit_without_peeking(gridded: Gridded, usable: np.ndarray) -> Model:

@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 import xarray as xr
 
-from xguard.calls.evidence import Learned
+from xguard.calls.evidence import Learned, Window
 from xguard.calls.job import Chunks, Job, Options
 from xguard.dispatch.run import Origin
 from xguard.labels.axes import listed
@@ -43,6 +43,14 @@ class Restart:
     @property
     def seed(self) -> int:
         return int(self.frames.ds.attrs["xguard_seed"])
+
+    def window(self, period: Window, *, resumed: bool, background: bool) -> Window:
+        """Observations between the restart and the period are used: they get no other turn."""
+        if not resumed:
+            return replace(period, done=self.last)
+        steps = np.concatenate([np.arange(self.last + 1, period.steps[0]), period.steps])
+        usable = period.usable if background else np.setdiff1d(period.usable, steps)
+        return Window(steps, usable, len(self.frames.steps), self.last, period.may_be_empty)
 
     def origin(self, trajectory: int, job: Job) -> Origin:
         steps, model = self.frames.steps, job.model

@@ -73,7 +73,7 @@ def weigh_correction(prior: DiffusionPrior, feed: Feed) -> float:
         misses = torch.cat([rollout_errors(prior, *batch, feed.pace) * full for batch in batches])
         errors = (_rms_by_variable(prior, [misses[:, k - 1]]).log().mean() / k for k in leads)
         score = float(torch.as_tensor(sum(errors)).nan_to_num(math.inf))
-        if score > best[0]:
+        if score >= best[0]:
             break
         best = score, weight
     apply(best[1])

@@ -77,6 +77,7 @@ class DiffusionPrior(Prior):
         self.correction = MeanCorrection(network(self.order, 1, 0, width))
         # It runs once for each noise level, so it is the one that must be small.
         self.residual = ResidualDenoiser(network(3, 1, 3, min(width, 16)))
+        self.residual.network.layers.bend(base.geometry.variables)
         self.joint = WindowDenoiser(
             network(2 * window, window, 2 * window, width), base.geometry.variables, window
         )

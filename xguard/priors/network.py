@@ -87,6 +87,18 @@ class Network(nn.Module):
             else None
         )
 
+    @torch.no_grad()
+    def bend(self, inputs: int) -> None:
+        """Start with gates that are far from linear in the first `inputs` fields.
+
+        What separates two branches is odd and of third order. From linear gates, training can sit
+        on a plateau for thousands of steps before it finds that.
+        """
+        self.bends.fill_(1)
+        self.first.weight[:, :inputs] *= 6
+        for layer in (*self.gates, *self.mixes):
+            layer.get_parameter("weight").mul_(2)
+
     def forward(self, fields: Tensor, conditions: Tensor) -> Tensor:
         hidden = self.first(fields.clamp(-INPUT_LIMIT, INPUT_LIMIT))
         bends, shifts = self.bends.view(len(self.gates), -1, 1, 1), None
