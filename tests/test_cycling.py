@@ -51,6 +51,25 @@ def test_trajectories_keep_their_own_inflation_and_errors(system, path, method):
     xr.testing.assert_allclose(xr.concat(parts, "time"), whole, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    "times",
+    [
+        pd.to_timedelta(np.arange(62), "h"),
+        np.arange(62, dtype="float32") / 10,
+        xr.date_range("2001-01-01", periods=62, calendar="360_day", use_cftime=True),
+    ],
+)
+def test_a_restart_keeps_any_kind_of_time_and_a_mask(record, path, times):
+    ds = record.air[:62].assign_coords(time=times).rename(None).assign_attrs(units="days")
+    ds = ds.where((ds.lat < 54) | (ds.lon > 255))
+    known, obs = ds[:60], ds[60:, ::2, ::3]
+    options = {"model": known.guard.fit("gaussian"), "error": 0.3, "lag": 0, "seed": 0}
+    days = [known.guard.assimilate(obs[[day]], restart=path, **options) for day in (0, 1)]
+    xr.testing.assert_allclose(
+        xr.concat(days, "time"), known.guard.assimilate(obs, **options), atol=1e-3
+    )
+
+
 def test_observations_before_the_period_and_after_the_restart_are_used(system, path):
     truth = system.simulate(12)
     known, obs = truth.isel(time=slice(4)), truth.isel(time=slice(4, None), x=[1, 4])

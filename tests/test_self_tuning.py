@@ -13,7 +13,7 @@ from xguard.priors.covariance import Covariance
 from xguard.sampling import companion, inflation, tuning
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.experience import Experience
-from xguard.sampling.inflation import Inflation, Innovations, relaxed
+from xguard.sampling.inflation import Inflation, Innovations, relaxed, survivors
 from xguard.sampling.measurement import Measurement
 
 
@@ -132,11 +132,29 @@ def test_relaxation_keeps_the_mean_and_gives_back_part_of_the_spread(seed, share
     )
 
 
+def test_only_members_that_run_away_are_replaced():
+    sizes = torch.tensor([[2.0], [40], [4.5], [-9], [1], [2]])
+    assert survivors(sizes).tolist() == [0, 2, 2, 4, 4, 5]
+    assert survivors(torch.tensor([[8.0], [9], [12]])).tolist() == [0, 1, 2]  # true extremes
+    assert not Inflation().watching(sizes).lost
+    assert Inflation().watching(10 * sizes).lost == 1
+
+
+def test_a_sign_that_observations_leave_open_does_not_blow_members_up(flame):
+    obs = observe(flame.u[8:] ** 2).rename("energy")
+    result = (
+        flame.isel(time=slice(8))
+        .where(False)
+        .guard.assimilate(obs, model="ks", operators={"energy": lambda u: u**2}, error=0.05, seed=0)
+    )
+    assert abs(result.u).max() < 12
+
+
 def taught(misses, members=20):
     state, history = Inflation(), []
     for miss in misses:
         half = torch.full_like(miss, 0.5)
-        history.append(state := state.after(Innovations(miss**2, half, half), members))
+        history.append(state := state.after(Innovations(miss**2, miss**2 + 4, half, half), members))
     return history
 
 
@@ -169,9 +187,10 @@ def observe(truth, fraction=0.05):
     )
 
 
-def test_an_ensemble_that_is_sure_of_the_wrong_state_recovers(flame):
+@pytest.mark.parametrize("error", [0.01, None])
+def test_an_ensemble_that_is_sure_of_the_wrong_state_recovers(flame, error):
     wrong, truth = flame.isel(time=slice(8)).roll(x=77), flame.u[8:]
-    result = wrong.guard.assimilate(observe(truth), model="ks", error=0.01, seed=0).u[:, -30:]
+    result = wrong.guard.assimilate(observe(truth), model="ks", error=error, seed=0).u[:, -30:]
     miss = rms(result.mean("realization") - truth[-30:])
     assert miss < 0.01
     assert 0.4 < rms(result.std("realization")) / miss < 2.5

@@ -64,10 +64,13 @@ def trained(name: str, record: xr.DataArray, **options: object) -> xguard.Model:
     return xguard.load(path)
 
 
-def flame(fraction: float) -> Case:
+def flame(fraction: float, *, rough: bool = False) -> Case:
     u = xguard.datasets.ks(8 + 320, seed=7).u
     seen = np.random.default_rng(0).random(u[8:].shape) < fraction
-    return Case(xguard.load("ks"), u[:8], u[8:], seen, 0.01, kuramoto_sivashinsky.integrate)
+    known = u[:8] + rough * 0.01 * np.random.default_rng(2).standard_normal(u[:8].shape)
+    # From an exact start, the equations would make no error at all.
+    equations = kuramoto_sivashinsky.integrate if rough else None
+    return Case(xguard.load("ks"), known, u[8:], seen, 0.01, equations)
 
 
 def ring() -> Case:
@@ -127,7 +130,7 @@ def optimally_interpolated(case: Case) -> list[float]:
 
 
 def filtered(case: Case, inflation: float) -> list[float]:
-    """An ensemble transform Kalman filter. From the exact start, it would make no error at all."""
+    """An ensemble transform Kalman filter, whose start is as uncertain as an observation."""
     noise = np.random.default_rng(0).standard_normal((MEMBERS, case.truth.shape[1]))
     members, path = case.known.values[-1] + case.error * noise, []
     for values in case.obs.values:
@@ -149,7 +152,7 @@ def contenders(case: Case) -> dict[str, dict[str, Callable[[], list[float]]]]:
         "Default, lag=0": {"": partial(assimilated, case, "coupled", lag=0)},
         "enkf": {"": partial(assimilated, case, "enkf")},
         "Interpolation": {
-            "": partial(interpolated if case.equations else optimally_interpolated, case)
+            "": partial(interpolated if case.truth.ndim == 2 else optimally_interpolated, case)
         },
     }
     if case.equations:
@@ -162,7 +165,7 @@ def contenders(case: Case) -> dict[str, dict[str, Callable[[], list[float]]]]:
 
 CASES = {
     "ks-sparse": partial(flame, 0.01),
-    "ks-dense": partial(flame, 0.1),
+    "ks-dense": partial(flame, 0.1, rough=True),
     "lorenz96": ring,
     "weather": weather,
 }

@@ -31,6 +31,7 @@ from xguard.observations.reading import Source, open_sources
 from xguard.observations.reports import Error, gather
 from xguard.priors.gaussian import FEWEST_FRAMES
 from xguard.sampling.coupled import Coupled
+from xguard.sampling.kalman import FEWEST_MEMBERS
 
 
 def assimilate(
@@ -139,6 +140,8 @@ def assimilate(
             ]
         )
     details = evidence.summary
+    if not chosen and len(options.members) < FEWEST_MEMBERS and not used.prior.nearly_linear:
+        details["members"] = f"too few to share what is observed; give at least {FEWEST_MEMBERS}"
     if resumed:
         details = {"start": f"{path}, at {gridded.clock.text(resumed.last)}"} | details
     job.announce("assimilate", runs, steps, fitted_here=given is None, details=details)

@@ -18,6 +18,7 @@ from xguard.observations.shared_errors import SharedErrors, learn_shared_errors
 from xguard.observations.stations import departures, learn_habits
 
 SMALLEST_LEARNED = 1e-3  # error, over the climate's standard deviation
+HELD_VALUES = 2**27  # in the earlier frames that means over time need
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ def weigh(
     rows, operator = rows[inside].reset_index(drop=True), operator[inside]
     step, variable, trajectory = rows[["step", "variable", "trajectory"]].to_numpy(int).T
     back = steps_back(operator, gridded.size)
+    _require_affordable(reach := int(back.max(initial=0)), job)
     used = _in_window(step, back, window, rejected)
     counts = ", ".join(f"{count:,} {reason}" for reason, count in rejected.items() if count)
     if reports.pairing and not used.any():
@@ -120,7 +122,7 @@ def weigh(
         np.repeat(deviations, gridded.grid.cells) if deviations.any() else None,
         {label: text.lstrip("; ") for label, text in summary.items() if text},
         Learned(habits.ledger, shared),
-        int(back.max(initial=0)),
+        reach,
     )
 
 
@@ -137,6 +139,15 @@ def _in_window(
     rejected["outside the period"] = int((~inside & ~done).sum())
     rejected["means that begin before the period"] = int((inside & ~covered).sum())
     return inside & covered
+
+
+def _require_affordable(reach: int, job: Job) -> None:
+    most = HELD_VALUES // (len(job.options.members) * job.gridded.size)
+    if reach > most:
+        raise ValueError(
+            f"A mean over time covers {reach + 1} steps, and these members of this grid can hold "
+            f"{most + 1}. Leave the longest means out, or use fewer members or a longer time step."
+        )
 
 
 def _without_observations(job: Job, counts: str, *, fatal: bool) -> None:

@@ -11,7 +11,6 @@ from xguard.model import Model
 from xguard.priors.gaussian import GaussianPrior, require_small_window
 from xguard.priors.prior import Prior
 from xguard.sampling.all_at_once import AllAtOnce
-from xguard.sampling.companion import LEAST_LINEAR
 from xguard.sampling.coupled import Coupled
 from xguard.sampling.enkf import EnsembleKalman
 from xguard.sampling.guard import Amortised, Guard
@@ -54,7 +53,7 @@ def window_method(
 def filter_method(method: MethodLike, prior: Prior, lag: int | None, reach: int) -> Method:
     """The default method or the ensemble Kalman filter, to assimilate with."""
     if lag is None:
-        longest = LONGEST_LINEAR_LAG if prior.linearity >= LEAST_LINEAR else LONGEST_SAMPLED_LAG
+        longest = LONGEST_LINEAR_LAG if prior.nearly_linear else LONGEST_SAMPLED_LAG
         lag = min(max(prior.memory // 6, 1), longest)
     return FILTERS[str(method or "coupled")](lag, couples=True, reach=reach)
 

@@ -121,8 +121,9 @@ def read_restart(path: Path, gridded: Gridded, model: Model | None) -> Restart |
 
 
 def _groups(path: Path) -> dict[str, xr.Dataset]:
+    durations = xr.coders.CFTimedeltaCoder(decode_via_units=False)  # a field in days stays numbers
     try:
-        groups = xr.open_groups(path, engine="netcdf4", decode_timedelta=False)
+        groups = xr.open_groups(path, engine="netcdf4", decode_timedelta=durations)
         for group in groups.values():
             group.load()
     except (OSError, RuntimeError) as error:

@@ -15,6 +15,7 @@ from xguard.priors.learned import MeanCorrection, ResidualDenoiser, StateNetwork
 from xguard.priors.prior import Guide, Prior
 
 NOISE_LEVELS = (4.0, 2.3, 1.4, 0.9, 0.55, 0.33, 0.19, 0.1, 0.05, 0.025)
+NEARLY_LINEAR = 0.5  # of the base's one-step RMSE that remains
 SPIN_UP = 200  # most steps that the networks get to turn a Gaussian start into their own
 # Of a training budget. What a network leaves, having stalled, goes to the later ones.
 SHARES = {"mean": 0.7, "residual": 0.15, "joint": 0.15}
@@ -99,8 +100,10 @@ class DiffusionPrior(Prior):
         return self.base.dynamics(history)
 
     @property
-    def linearity(self) -> float:
-        return float(self.deviation.square().sum() / self.base.covariance.variance().sum())
+    def nearly_linear(self) -> bool:
+        return bool(
+            self.deviation.norm() >= NEARLY_LINEAR * self.base.covariance.variance().sum().sqrt()
+        )
 
     def draw(
         self, history: Tensor, phase: Tensor, normal: Normal, guide: Guide | None = None

@@ -53,8 +53,8 @@ class GaussianPrior(Prior):
         return self.dynamics(history)
 
     @property
-    def linearity(self) -> float:
-        return 1.0
+    def nearly_linear(self) -> bool:
+        return True
 
     def draw(
         self, history: Tensor, phase: Tensor, normal: Normal, guide: Guide | None = None

@@ -41,8 +41,8 @@ class Prior(nn.Module, ABC):
 
     @property
     @abstractmethod
-    def linearity(self) -> float:
-        """The error variance of `mean` over that of `linear`."""
+    def nearly_linear(self) -> bool:
+        """Whether `linear` forecasts about as well as `mean`, as in a noisy system."""
 
     @abstractmethod
     def draw(

@@ -22,7 +22,6 @@ MOST_MODES, FEWEST_MODES = 512, 128
 HISTORY_VALUES = 1024  # modes times frames of history
 BASIS_VALUES = 2**22
 LEAST_CAPTURED = 0.7  # of the climate's variance
-LEAST_LINEAR = 0.25  # a prior's one-step error variance over that of its linear part
 MOST_OBSERVED = 2000  # in a frame; denser ones leave little error to carry over
 LARGEST_VARIANCE = 4.0  # over the climate's; leaving modes out can make the rest unstable
 JITTER = 1e-5  # of the noise, against rounding where observations are exact
@@ -61,7 +60,7 @@ def modes_of(prior: Prior, frames: int) -> Modes | None:
     """For a history of this many frames. None if a few linear modes do not describe the prior."""
     known = _modes.setdefault(prior, {})
     if frames not in known:
-        basis = _basis(prior, frames) if prior.linearity >= LEAST_LINEAR else None
+        basis = _basis(prior, frames) if prior.nearly_linear else None
         known[frames] = None if basis is None else Modes(prior, basis)
     return known[frames]
 

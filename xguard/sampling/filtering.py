@@ -51,9 +51,9 @@ class Filter(ABC):
         """Observations cannot pull back an ensemble that is sure of the wrong state."""
         inflation, past = state.experience.inflation, state.past(self.lag)
         climate = prior.start(step.phase - step.pace, noise.at(step.time, Purpose.RECOVERY))
-        latest = scattered(state.history[:, -prior.order :], climate, inflation.missing)
+        latest = scattered(state.history[:, -prior.order :], climate, inflation.lost)
         state = state.revised([*past[: -prior.order], *latest.unbind(1)], self.lag)
-        return state.knowing(inflation=replace(inflation, alarm=0.0), companion=None)
+        return state.knowing(inflation=inflation.calmed(), companion=None, errors=None)
 
     def _sample_from_known(
         self, prior: Prior, state: State, step: Step, known: Tensor, noise: Noise
@@ -72,10 +72,11 @@ class Filter(ABC):
                 seen, observed = seen + observed.where(in_holes), observed.where(~in_holes)
             state, filled = self._sample(prior, state, step, seen, noise)
             frame, past = torch.where(known.isnan(), filled, known), state.past(self.lag)
-        if step.background is not None or not bool(holes.any()):
-            state = state.knowing(companion=None)
+        else:  # no state is lost that is given, and the companion has missed a step
+            state = state.knowing(companion=None, inflation=state.experience.inflation.calmed())
         if step.background is None:
             return state, frame
+        state = state.knowing(companion=None)
 
         # The background's error is correlated in space as the prior's one-step error is.
         factor = step.background * ~holes / prior.covariance.variance().sqrt().clamp_min(1e-12)

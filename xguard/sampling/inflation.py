@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from xguard.priors.network import INPUT_LIMIT
+
 USUAL = 4.0  # the relaxation that sampling error calls for, times the number of members
 LARGEST_RELAXATION = 0.9
 LEARNING_RATE = 0.025
@@ -14,13 +16,18 @@ LARGEST_MISS = 5.0  # standard deviations; an observation further off is given a
 LOST = 25.0  # how much larger than expected the squared misses of a lost ensemble are
 LARGEST_EVIDENCE = 2.5  # log odds from one observation, so that a few wild ones raise no alarm
 ALARM = 12.0  # log odds
+RUNAWAY = 5.0  # standard deviations of the climate
 
 
 @dataclass(frozen=True)
 class Innovations:
-    """For each observation: its squared `miss`, and the variance expected of it, in two parts."""
+    """For each observation: its squared `miss`, and the variance expected of it, in two parts.
+
+    `anomaly` is the squared miss of the climate's mean.
+    """
 
     miss: Tensor
+    anomaly: Tensor
     forecast: Tensor
     noise: Tensor
 
@@ -37,20 +44,32 @@ class Innovations:
 class Inflation:
     """What the innovations so far say about the spread.
 
-    `learned` is the relaxation beyond the usual one. `alarm` is Page's cumulative test that the
-    state is lost, and `missing` the variance that the ensemble then lacks, over the climate's.
+    `learned` is the relaxation beyond the usual one. Two of Page's cumulative tests watch for a
+    lost state. `alarm` is for misses far larger than expected, by the variance `missing`. `doubt`
+    is for a forecast worse than the climate, which shows even where an estimated observation error
+    has grown to explain the misses.
     """
 
     learned: float = 0.0
     alarm: float = 0.0
     missing: float = 0.0
+    doubt: float = 0.0
 
     def relaxation(self, members: int) -> float:
         return min(max(USUAL / members + self.learned, 0.0), LARGEST_RELAXATION)
 
     @property
-    def lost(self) -> bool:
-        return self.alarm >= ALARM
+    def lost(self) -> float:
+        """The share of the climate's variance that the ensemble needs now; mostly none."""
+        return 1.0 if self.doubt >= ALARM else min(self.missing, 1.0) * (self.alarm >= ALARM)
+
+    def watching(self, frame: Tensor) -> "Inflation":
+        """Lost, if most members of `frame` have left the range that a network can see."""
+        beyond = bool(frame.abs().amax(1).median() > INPUT_LIMIT)
+        return replace(self, doubt=ALARM) if beyond else self
+
+    def calmed(self) -> "Inflation":
+        return Inflation(self.learned)
 
     def after(self, seen: Innovations, members: int) -> "Inflation":
         total = seen.forecast + seen.noise
@@ -60,13 +79,17 @@ class Inflation:
         step = slope / (1 + float(share.square().sum()) / 2)
         moved = replace(self, learned=RETENTION * self.learned + LEARNING_RATE * step)
 
-        evidence = ((1 - 1 / LOST) * ratio - math.log(LOST)) / 2
-        # Neighbours miss together, so a frame counts for two observations at most.
-        gained = min(len(ratio), 2) * float(evidence.clamp_max(LARGEST_EVIDENCE).mean())
-        alarm = max(0.0, self.alarm + gained)
+        alarm = _accumulated(self.alarm, ((1 - 1 / LOST) * ratio - math.log(LOST)) / 2)
+        doubt = _accumulated(self.doubt, (ratio - seen.anomaly / total) / 2)
         lacking = float((seen.miss - total).clamp(0, 4).mean())
         missing = (self.missing + lacking) / 2 if self.alarm else lacking
-        return Inflation(moved.relaxation(members) - USUAL / members, alarm, missing)
+        return Inflation(moved.relaxation(members) - USUAL / members, alarm, missing, doubt)
+
+
+def _accumulated(total: float, evidence: Tensor) -> float:
+    """Neighbours miss together, so a frame counts for two observations at most."""
+    mean = float(evidence.clamp(-LARGEST_EVIDENCE, LARGEST_EVIDENCE).mean())
+    return max(0.0, total + min(len(evidence), 2) * mean)
 
 
 def relaxed(before: Tensor, after: Tensor, relaxation: float) -> Tensor:
@@ -83,7 +106,18 @@ def relaxed(before: Tensor, after: Tensor, relaxation: float) -> Tensor:
     return after + (factor - 1) * anomalies
 
 
-def scattered(history: Tensor, climate: Tensor, missing: float) -> Tensor:
-    """`history` mixed with draws from the `climate`, of which it becomes one if all is missing."""
-    share = min(missing, 1.0)
-    return math.sqrt(1 - share) * history + torch.mul(climate, math.sqrt(share))
+def survivors(frame: Tensor) -> Tensor:
+    """For each member, the one that carries on in its place: itself, unless it has run away.
+
+    An update can push a member beyond all that a network was trained on, where it grows for ever.
+    """
+    size, members = frame.abs().amax(1), torch.arange(len(frame), device=frame.device)
+    sound = size <= (2 * size.median()).clamp_min(RUNAWAY)
+    if not bool(sound.any()):  # NaN, which the caller reports
+        return members
+    return torch.where(sound, members, members[sound][(~sound).cumsum(0) % sound.sum()])
+
+
+def scattered(history: Tensor, climate: Tensor, share: float) -> Tensor:
+    """`history` with this `share` of its variance replaced by draws from the `climate`."""
+    return math.sqrt(1 - share) * history + math.sqrt(share) * climate

@@ -9,10 +9,10 @@ from torch import Tensor
 from xguard.priors.covariance import Covariance
 from xguard.priors.prior import Prior
 from xguard.sampling import tuning
-from xguard.sampling.companion import LEAST_LINEAR, Companion, Projected
+from xguard.sampling.companion import Companion, Projected
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.experience import Experience
-from xguard.sampling.inflation import Innovations, relaxed
+from xguard.sampling.inflation import Innovations, relaxed, survivors
 from xguard.sampling.innovations import estimate_errors
 from xguard.sampling.kalman import FEWEST_MEMBERS, Gain, candidate_tilings, ensemble_covariance
 from xguard.sampling.measurement import Measurement
@@ -55,7 +55,9 @@ class Revision:
         """The revised frames. `noise` is `spread` as `seen`, and `companion` a forecast."""
         forecast, experience = self.reached(seen), before
         members, misfit = len(forecast), seen.values - seen(forecast.flatten(1))
-        innovations = Innovations(misfit.mean(0) ** 2, misfit.var(0), noise.variance_bound())
+        innovations = Innovations(
+            misfit.mean(0) ** 2, seen.values.mean(0) ** 2, misfit.var(0), noise.variance_bound()
+        )
         if members >= FEWEST_MEMBERS:
             inflation = experience.inflation.after(innovations, members)
             experience = replace(experience, inflation=inflation)
@@ -67,11 +69,11 @@ class Revision:
         if bool((forecast == forecast[0]).all()):
             return list(self.frames), experience
 
-        geometry, share = self.prior.geometry, 0.0
+        geometry, share, noisy = self.prior.geometry, 0.0, self.prior.nearly_linear
         if members >= FEWEST_MEMBERS:
             normal = self.noise.at(self.time, Purpose.LOCALISATION)
             # Frames that follow from each other almost exactly must all move together.
-            loose = self.frames if self.prior.linearity >= LEAST_LINEAR else ()
+            loose = self.frames if noisy else ()
             experience = tuning.tuned(
                 experience, seen, forecast, noise, geometry, exact, normal, loose
             )
@@ -86,4 +88,8 @@ class Revision:
             relaxed(f, f + change, relaxation)
             for f, change in zip(self.frames, changes, strict=True)
         ]
+        if not noisy:
+            members_kept = survivors(revised[-1])
+            revised = [frame[members_kept] for frame in revised]
+            experience = replace(experience, inflation=experience.inflation.watching(revised[-1]))
         return revised, replace(experience, updates=experience.updates + 1)
