@@ -23,6 +23,13 @@ def test_version_1_models_give_the_forecasts_that_they_gave(record, kind):
     xr.testing.assert_allclose(result.u, expected, atol=1e-3)
 
 
+def test_a_version_1_restart_continues_as_it_did(record, tmp_path):
+    path = shutil.copy(STORED / "restart-1.nc", tmp_path)
+    obs, expected = (xr.load_dataset(STORED / "cycle-1.nc", group=g) for g in ("obs", "analysis"))
+    result = record.guard.assimilate(obs, model=STORED / "gaussian-1.safetensors", restart=path)
+    xr.testing.assert_allclose(result.mean("realization"), expected, atol=0.02)
+
+
 def test_a_version_1_checkpoint_resumes(record, tmp_path):
     path = shutil.copy(STORED / "checkpoint-1.safetensors", tmp_path)
     before = xguard.load(STORED / "diffusion-1.safetensors").training["stages"]["mean"]

@@ -26,7 +26,7 @@ from xguard.datasets import kuramoto_sivashinsky, lorenz
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("cases", nargs="+", choices=["ks-sparse", "ks-dense", "lorenz96", "weather"])
 parser.add_argument("--grid", type=Path, help="6-hourly NCEP air temperature for 2013 and 2014")
-parser.add_argument("--gammas", type=float, nargs="+", default=[0.01, 0.1, 1])
+parser.add_argument("--gammas", type=float, nargs="+", default=[0.03, 0.1, 1])
 parser.add_argument("--output", type=Path, default=Path(), help="a folder")
 args = parser.parse_args()
 

@@ -20,6 +20,8 @@ SMALL_ERROR = 0.2  # of the climate's standard deviation; beyond it, errors begi
 LARGEST_WIDENING = 1.5
 WEIGHTS = (1.0, 0.75, 0.5, 0.25, 0.0)
 JUDGED_LEADS = 16
+# Its RMSE over the Gaussian's. Smaller gains are mostly a shift of the mean, which drifts.
+USEFUL_DENOISER = 0.98
 USEFUL_GAIN = 0.01  # in squared error, for a noise level to be worth a network call
 
 
@@ -104,7 +106,7 @@ def fit_residual_covariance(prior: DiffusionPrior, feed: Feed) -> Tensor:
 
 def calibrate(prior: DiffusionPrior, feed: Feed, optimism: Tensor, denoiser_error: float) -> None:
     """Widen Q to held-out errors, and choose the noise levels at which to use the denoiser."""
-    levels = _useful_levels(prior, feed, optimism) if denoiser_error < 1 else ()
+    levels = _useful_levels(prior, feed, optimism) if denoiser_error < USEFUL_DENOISER else ()
     prior.set_covariance(prior.covariance.scaled(optimism))
     factor = _spread_factor(prior, feed)
     prior.set_covariance(prior.covariance.scaled(factor))

@@ -7,6 +7,7 @@ from xguard.priors.band import Band
 from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.network import Network
 
+UNFAMILIAR = 4.0  # standard deviations, at which the residual is Gaussian again
 JOINT_NOISE = (1e-3, 30.0)  # the range of σ on which a `WindowDenoiser` is trained
 
 
@@ -98,7 +99,9 @@ class ResidualDenoiser(nn.Module):
         """`angle` is (batch or 1, 1). `context` (batch, 2, state): last frame, and mean."""
         inputs = torch.cat([(noisy / deviation)[:, None], context], 1)
         level = torch.cat([angle.cos(), angle.sin(), angle.sin().log() / 2], 1)
-        correction = self.network(inputs, phase, level)[:, 0]
+        # In a state more extreme than the record's, a correction can feed on itself.
+        familiar = (UNFAMILIAR - context.abs().amax(1)).clamp(0, 1)
+        correction = familiar * self.network(inputs, phase, level)[:, 0]
         return angle.cos() * noisy + angle.sin() * deviation * correction
 
 

@@ -21,6 +21,7 @@ from xguard.sampling.measurement import Measurement
 MOST_MODES, FEWEST_MODES = 512, 128
 HISTORY_VALUES = 1024  # modes times frames of history
 BASIS_VALUES = 2**22
+MOST_VALUES = 2**24  # in the covariance, which then reaches at least 32 frames back
 LEAST_CAPTURED = 0.7  # of the climate's variance
 MOST_OBSERVED = 2000  # in a frame; denser ones leave little error to carry over
 LARGEST_VARIANCE = 4.0  # over the climate's; leaving modes out can make the rest unstable

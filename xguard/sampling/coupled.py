@@ -7,7 +7,7 @@ from torch import Tensor
 from xguard.priors.covariance import Normal
 from xguard.priors.prior import Prior
 from xguard.sampling import conditioning
-from xguard.sampling.companion import MOST_OBSERVED, Companion, modes_of
+from xguard.sampling.companion import MOST_OBSERVED, MOST_VALUES, Companion, modes_of
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.filtering import Filter
 from xguard.sampling.kalman import FEWEST_MEMBERS
@@ -82,7 +82,8 @@ class Coupled(Filter):
         if errors is None or modes is None:
             return state.knowing(companion=None)
         frames = held + (held < self.reach)
-        rows, columns = max(frames, self.lag) * modes.rank, frames * modes.rank
+        lag = min(self.lag, MOST_VALUES // (frames * modes.rank**2))
+        rows, columns = max(frames, lag) * modes.rank, frames * modes.rank
         return state.knowing(companion=errors[-rows:, -columns:])
 
 
