@@ -196,6 +196,26 @@ def test_an_ensemble_that_is_sure_of_the_wrong_state_recovers(flame, error):
     assert 0.4 < rms(result.std("realization")) / miss < 2.5
 
 
+def test_an_error_below_the_observations_own_is_found(flame):
+    start, truth = flame.isel(time=slice(8)), flame.u[8:]
+    rough = start + 0.01 * np.random.default_rng(1).standard_normal(start.u.shape)
+    result = rough.guard.assimilate(observe(truth, 0.1), model="ks", error=0.01, seed=0).u[:, -30:]
+    miss = rms(result.mean("realization") - truth[-30:])
+    assert miss < 0.003
+    assert 0.5 < rms(result.std("realization")) / miss < 2
+
+
+@pytest.mark.parametrize(("noise", "signal"), [(1, 0), (10, 0), (1, 0.4)])
+def test_only_misses_that_keep_their_pattern_count_as_lasting(noise, signal):
+    generator, state = torch.Generator().manual_seed(0), Inflation()
+    for _ in range(2000):
+        pattern, errors = torch.randn(2, 10, generator=generator)
+        state = state.following(signal * pattern + noise * errors, 1e-6 * pattern, torch.ones(10))
+        if state.lost:
+            break
+    assert state.lost == pytest.approx(4 * signal**2, rel=0.7)
+
+
 def test_a_wild_observation_does_not_lose_the_state(flame):
     truth = flame.u[8:50]
     obs = observe(truth)

@@ -19,6 +19,7 @@ class Experience:
     localisation: Tensor | None = None
     blend: Tensor | None = None
     agreement: Tensor | None = None  # see `fading`
+    drift: Tensor | None = None  # (state,): the recent increments of the mean
     companion: Tensor | None = None  # see `Companion.errors`
     errors: Tensor | None = None  # see `estimate_errors`
 

@@ -53,7 +53,7 @@ class Filter(ABC):
         climate = prior.start(step.phase - step.pace, noise.at(step.time, Purpose.RECOVERY))
         latest = scattered(state.history[:, -prior.order :], climate, inflation.lost)
         state = state.revised([*past[: -prior.order], *latest.unbind(1)], self.lag)
-        return state.knowing(inflation=inflation.calmed(), companion=None, errors=None)
+        return state.knowing(inflation=inflation.calmed(), companion=None, errors=None, drift=None)
 
     def _sample_from_known(
         self, prior: Prior, state: State, step: Step, known: Tensor, noise: Noise

@@ -16,6 +16,7 @@ LARGEST_MISS = 5.0  # standard deviations; an observation further off is given a
 LOST = 25.0  # how much larger than expected the squared misses of a lost ensemble are
 LARGEST_EVIDENCE = 2.5  # log odds from one observation, so that a few wild ones raise no alarm
 ALARM = 12.0  # log odds
+AGREEMENT = 0.5  # standard deviations a step, by which lasting misses agree with their pattern
 RUNAWAY = 5.0  # standard deviations of the climate
 
 
@@ -44,16 +45,22 @@ class Innovations:
 class Inflation:
     """What the innovations so far say about the spread.
 
-    `learned` is the relaxation beyond the usual one. Two of Page's cumulative tests watch for a
-    lost state. `alarm` is for misses far larger than expected, by the variance `missing`. `doubt`
-    is for a forecast worse than the climate, which shows even where an estimated observation error
-    has grown to explain the misses.
+    `learned` is the relaxation beyond the usual one. Three of Page's cumulative tests watch for a
+    lost state:
+
+    - `alarm`, for misses far larger than expected, by the variance `missing`;
+    - `doubt`, for a forecast worse than the climate, which shows even where an estimated
+      observation error has grown to explain the misses;
+    - `persistence`, for misses that keep the pattern of earlier increments, by the size `lasting`.
+      It finds errors below the observations' own, and noise of any size does not raise it.
     """
 
     learned: float = 0.0
     alarm: float = 0.0
     missing: float = 0.0
     doubt: float = 0.0
+    persistence: float = 0.0
+    lasting: float = 0.0
 
     def relaxation(self, members: int) -> float:
         return min(max(USUAL / members + self.learned, 0.0), LARGEST_RELAXATION)
@@ -61,7 +68,23 @@ class Inflation:
     @property
     def lost(self) -> float:
         """The share of the climate's variance that the ensemble needs now; mostly none."""
-        return 1.0 if self.doubt >= ALARM else min(self.missing, 1.0) * (self.alarm >= ALARM)
+        # The pattern is only a part of the error.
+        needs = (self.alarm, self.missing), (self.doubt, 1), (self.persistence, 4 * self.lasting**2)
+        return min(1.0, max(share * (odds >= ALARM) for odds, share in needs))
+
+    def following(self, misses: Tensor, pattern: Tensor, variance: Tensor) -> "Inflation":
+        """After `misses` with this expected `variance`, where earlier increments have `pattern`."""
+        terms, size = (
+            (misses * pattern / variance).double(),
+            (pattern.double() ** 2 / variance).sum(),
+        )
+        if not bool(terms.any()):
+            return self
+        agreement = float(terms.sum() / terms.norm())  # of unit variance, if misses are white
+        evidence = min(AGREEMENT * (agreement - AGREEMENT / 2), LARGEST_EVIDENCE)
+        amplitude = float(terms.sum() / size * pattern.square().mean().sqrt())
+        lasting = self.lasting + 0.1 * (amplitude - self.lasting)
+        return replace(self, persistence=max(0.0, self.persistence + evidence), lasting=lasting)
 
     def watching(self, frame: Tensor) -> "Inflation":
         """Lost, if most members of `frame` have left the range that a network can see."""
@@ -83,7 +106,8 @@ class Inflation:
         doubt = _accumulated(self.doubt, (ratio - seen.anomaly / total) / 2)
         lacking = float((seen.miss - total).clamp(0, 4).mean())
         missing = (self.missing + lacking) / 2 if self.alarm else lacking
-        return Inflation(moved.relaxation(members) - USUAL / members, alarm, missing, doubt)
+        learned = moved.relaxation(members) - USUAL / members
+        return replace(self, learned=learned, alarm=alarm, missing=missing, doubt=doubt)
 
 
 def _accumulated(total: float, evidence: Tensor) -> float:

@@ -18,6 +18,8 @@ from xguard.sampling.kalman import FEWEST_MEMBERS, Gain, candidate_tilings, ense
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.noise import Noise, Purpose
 
+DRIFT_RETENTION = 0.95  # per update
+
 
 @dataclass(frozen=True)
 class Revision:
@@ -88,8 +90,14 @@ class Revision:
             relaxed(f, f + change, relaxation)
             for f, change in zip(self.frames, changes, strict=True)
         ]
-        if not noisy:
-            members_kept = survivors(revised[-1])
-            revised = [frame[members_kept] for frame in revised]
-            experience = replace(experience, inflation=experience.inflation.watching(revised[-1]))
+        if not noisy:  # a noisy system forgets its errors by itself
+            kept = survivors(revised[-1])
+            revised = [frame[kept] for frame in revised]
+            inflation, drift = experience.inflation.watching(revised[-1]), changes[-1].mean(0)
+            if experience.drift is not None:
+                pattern = noise.measurement(experience.drift[None])[0]
+                variance = innovations.forecast + innovations.noise + surplus
+                inflation = inflation.following(misfit.mean(0), pattern, variance)
+                drift = drift + DRIFT_RETENTION * experience.drift
+            experience = replace(experience, inflation=inflation, drift=drift)
         return revised, replace(experience, updates=experience.updates + 1)
