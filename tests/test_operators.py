@@ -247,6 +247,7 @@ def test_what_cannot_be_combined_is_refused(system):
         (point, {"operators": square}, "Give it as a number in background="),
         (mean, {}, "Give it as a number in background="),
         (mean.assign(time_lower=-1e5), {"time": 11, "members": 999}, "can hold 16795"),
+        (point, {"operators": {"U": square["u"]}}, "names 'U', but the observations have"),
         (point, {"method": "enkf", "members": 4}, "needs 8 members"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -216,6 +216,16 @@ def test_only_misses_that_keep_their_pattern_count_as_lasting(noise, signal):
     assert state.lost == pytest.approx(4 * signal**2, rel=0.7)
 
 
+def test_gaps_in_a_chaotic_record_leave_the_frames_after_them_exact(flame):
+    time = np.arange(128)
+    given = (time < 100) & (time % 10 < 2)
+    ds = flame.where(xr.DataArray(given, dims="time"))
+    ds["u"][50] += 0.5  # far from any forecast
+    result = ds.guard.assimilate(time=slice(0.4, None), model="ks", members=16, seed=0).u
+    assert rms(result[:, :38] - flame.u[2:40]) < 1e-3
+    assert rms(result[:, -36:] - flame.u[-36:]) < 1e-3
+
+
 def test_a_wild_observation_does_not_lose_the_state(flame):
     truth = flame.u[8:50]
     obs = observe(truth)

@@ -26,8 +26,8 @@ from xguard.calls.period import consecutive, in_known_seasons, requested_steps, 
 from xguard.calls.restart import cycling, read_restart, write_restart
 from xguard.labels.gridded import Gridded
 from xguard.model import Model
-from xguard.observations.quantities import Operators, quantities
-from xguard.observations.reading import Source, open_sources
+from xguard.observations.quantities import Operators, quantities, require_observed
+from xguard.observations.reading import Source, measured, open_sources
 from xguard.observations.reports import Error, gather
 from xguard.priors.gaussian import FEWEST_FRAMES
 from xguard.sampling.coupled import Coupled
@@ -100,6 +100,8 @@ def assimilate(
 
     sources = [] if obs is None else open_sources(obs)
     known = quantities(gridded.variables, operators)
+    if sources and not earlier:  # in a cycle, an instrument may miss a day
+        require_observed(known, [name for source in sources for name in measured(source)])
     reports = gather(gridded, sources, match or {}, error, known)
     labelled = reports.steps if sources or earlier else gridded.steps
     if earlier:

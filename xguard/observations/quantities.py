@@ -1,7 +1,7 @@
 """What can be observed: a variable of the grid, or the user's function of some of them."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -36,6 +36,15 @@ def quantities(variables: Sequence[Hashable], operators: Operators | None) -> li
     numbers = {str(variable): number for number, variable in enumerate(variables)}
     plain = [Quantity(variable, {str(variable): i}) for i, variable in enumerate(variables)]
     return plain + [_derived(name, operators[name], numbers) for name in sorted(operators, key=str)]
+
+
+def require_observed(known: Sequence[Quantity], offered: Collection[Hashable]) -> None:
+    """A misspelt name would otherwise leave its observations unused."""
+    if absent := [q.name for q in known if q.function and q.name not in offered]:
+        raise ValueError(
+            f"operators= names {listed(absent)}, but the observations have {listed(offered)}. Use "
+            "the observed variable's name."
+        )
 
 
 def _derived(name: Hashable, function: Callable[..., Tensor], numbers: dict[str, int]) -> Quantity:

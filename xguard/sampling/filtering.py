@@ -72,8 +72,10 @@ class Filter(ABC):
                 seen, observed = seen + observed.where(in_holes), observed.where(~in_holes)
             state, filled = self._sample(prior, state, step, seen, noise)
             frame, past = torch.where(known.isnan(), filled, known), state.past(self.lag)
-        else:  # no state is lost that is given, and the companion has missed a step
-            state = state.knowing(companion=None, inflation=state.experience.inflation.calmed())
+        else:
+            state = state.knowing(companion=None)  # which has missed this step
+        if not bool(holes.any()):  # a state that is given is not lost
+            state = state.knowing(inflation=state.experience.inflation.calmed())
         if step.background is None:
             return state, frame
         state = state.knowing(companion=None)
