@@ -84,7 +84,7 @@ def test_biases_are_learned_across_calls_and_no_report_counts_twice(truth, model
     options = {"model": model, "restart": path, "members": 8, "seed": 0}
     for last in (4, 9, 14):
         truth.guard.assimilate(obs.sel(time=slice(DAYS[0], DAYS[last])), **options)
-    sums = xr.load_dataset(path, group="stations")
+    sums = xr.load_dataset(path, group="departures")
     assert sums.products[sums.station != "", 0, 0].values.tolist() == [15] * 12
     ahead = truth.sel(time=slice(DAYS[14])).guard.assimilate(obs.sel(time=[DAYS[15]]), **options)
     plain = truth.sel(time=slice("2002")).guard.assimilate(
@@ -136,7 +136,7 @@ def test_a_cycle_survives_a_new_model_a_long_pause_and_odd_attributes(
     ds.guard.assimilate(later, model=model, time="2004-01-31", restart=path)
     summary = capsys.readouterr().out
     assert "the prior" in summary
-    assert "bias removed at 12 stations" in summary
+    assert "removed at 12 stations" in summary
 
 
 def test_a_refused_call_leaves_the_file_as_it_was(record, model, obs, path):

@@ -24,8 +24,8 @@ SPEED = {"speed": lambda u, v: torch.hypot(u, v)}
 def measured(ds, obs):
     """The values of `obs`, what their operator makes of `ds`, and the reports."""
     gridded = Gridded(ds)
-    known = quantities(gridded.variables, None)
-    reports = gather(gridded, open_sources(obs), {}, 1.0, known)
+    known = quantities(gridded, None)
+    reports = gather(gridded, open_sources(obs), known, error=1.0)
     operator = averaging(reports.rows, known, gridded, np.isfinite(gridded.states([0], 0)[0, 0]))
     states, frames = gridded.states(gridded.steps, 0)[0], operator.shape[1] // gridded.size
     stacked = [states[step - np.arange(frames)].ravel() for step in reports.rows.step]
@@ -66,7 +66,7 @@ def test_a_box_is_the_mean_of_its_sea_and_must_lie_on_the_grid():
     boxes = pd.DataFrame({"time": ds.time.values[0], "lat": 55.0, "lon": [253.75, 250], "air": 0.0})
     boxes = boxes.assign(lon_lower=boxes.lon - 5, lon_upper=boxes.lon + 5)
     _, found, _ = measured(ds, xguard.read_observations(boxes))
-    np.testing.assert_allclose(found, [0, ds.air[0, 0, 2:4].mean()], atol=1e-3)
+    np.testing.assert_allclose(found, [ds.air[0, 0, 2:4].mean(), 0], atol=1e-3)
 
 
 @pytest.mark.parametrize("instants", [False, True])
@@ -74,7 +74,7 @@ def test_a_mean_over_time_weighs_each_frame_by_its_overlap(instants):
     ds = weather(9)
     weights = [0.5, 1, 1, 0.5] if instants else [1, 1, 1, 0]
     if instants:
-        del ds.air.attrs["cell_methods"]
+        ds.air.attrs["cell_methods"] = "time: point"
     means = [np.average(ds.air[day : day + 4, 2, 3], weights=weights) for day in (1, 4)]
     place = {"lat": ds.lat[2].item(), "lon": ds.lon[3].item(), "time": ds.time.values[[1, 4]]}
     obs = xr.Dataset({"air": ("time", means, {"cell_methods": "time: mean"})}, place)
@@ -128,7 +128,7 @@ def test_means_over_time_and_space_give_the_exact_posterior(system, way, lag, mo
 def test_a_mean_that_begins_before_the_run_is_counted_and_not_used(system, capsys):
     obs = pd.DataFrame({"time": 8.0, "time_lower": [1.5, 6.5], "time_upper": 8.5, "x": 0, "u": 5.0})
     system.simulate(8).guard.assimilate(obs, time=8, model=system.model(), error=1)
-    assert "1 used; not used: 1 means that begin before" in capsys.readouterr().out
+    assert "1 used; not used: 1 beginning before the period" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("background", [False, 0.8])
@@ -136,7 +136,7 @@ def test_a_mean_that_begins_before_the_run_is_counted_and_not_used(system, capsy
 def test_a_linear_function_is_a_plain_observation(system, background, error):
     truth = system.simulate(14)
     known = truth if background else truth.isel(time=slice(8))
-    obs = truth.u[8:, ::3] + 0.1
+    obs = truth.u[8:, ::3] + np.random.default_rng(0).normal(0, 0.6, (6, 3))
     options = {"model": system.model(), "seed": 0, "background": background or True}
     plain = known.guard.assimilate(obs, error=error, **options)
     sources = (
@@ -245,7 +245,6 @@ def test_what_cannot_be_combined_is_refused(system):
         (mean, {"method": "guard", "background": False}, "takes no means over time"),
         (point, {"method": "guard", "operators": square}, "takes no operators="),
         (point, {"operators": square}, "Give it as a number in background="),
-        (mean, {}, "Give it as a number in background="),
         (mean.assign(time_lower=-1e5), {"time": 11, "members": 999}, "can hold 16795"),
         (point, {"operators": {"U": square["u"]}}, "names 'U', but the observations have"),
         (point, {"method": "enkf", "members": 4}, "needs 8 members"),
@@ -263,4 +262,4 @@ def test_a_mean_over_time_moves_a_background_towards_it(system):
     result = ds.guard.assimilate(
         obs, model=system.model(), error=0.1, background=1, members=500, seed=0
     )
-    assert 0.2 < result.u[:, :, 4].mean() - before < 1
+    assert 0.9 < result.u[:, :, 4].mean() - before < 1.05

@@ -13,12 +13,13 @@ from xguard.priors.feed import Feed
 
 def test_mirrored_windows_are_exact_images_in_the_records_units(record):
     ds = record.assign(wind=record.air.roll(time=5) - 280)
-    gridded, climatology = Gridded(ds), ds.guard.fit("gaussian").prior.climatology
+    gridded, prior = Gridded(ds), ds.guard.fit("gaussian").prior
+    climatology = prior.climatology
     source = GriddedRecord(gridded, gridded.grid, gridded.steps)
     feed = Feed(
-        source, climatology, torch.device("cpu"), 64, [Reflection("lon", "wind").on(gridded)]
+        source, prior, torch.device("cpu"), 64, [Reflection("lon", "wind").on(gridded)]
     )
-    windows, phase = feed.random(64, 3, 0, np.random.default_rng(0))
+    windows, phase, _ = feed.random(64, 3, 0, np.random.default_rng(0))
     first_phase = phase - torch.tensor([2 / 365.2425, 0])
     firsts = climatology.decode(windows[:, 0], first_phase).numpy()
 

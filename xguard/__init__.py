@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from xguard.calls.assimilate import assimilate
     from xguard.calls.fit import fit
     from xguard.calls.forecast import forecast
+    from xguard.calls.learn_bias import learn_bias
     from xguard.catalogue import load
     from xguard.diagnostics.statistics import stats
     from xguard.labels.reflection import Reflection
@@ -37,6 +38,7 @@ __all__ = [
     "datasets",
     "fit",
     "forecast",
+    "learn_bias",
     "load",
     "metrics",
     "read_observations",
@@ -56,6 +58,7 @@ _HOMES = {
     "assimilate": "calls.assimilate",
     "fit": "calls.fit",
     "forecast": "calls.forecast",
+    "learn_bias": "calls.learn_bias",
     "load": "catalogue",
     "read_observations": "observations.reading",
     "stats": "diagnostics.statistics",

@@ -44,6 +44,12 @@ class GuardAccessor:
         return self._bound(assimilate)
 
     @property
+    def learn_bias(self) -> Callable[..., xr.Dataset]:
+        from xguard.calls.learn_bias import learn_bias
+
+        return self._bound(learn_bias)
+
+    @property
     def stats(self) -> Callable[..., xr.Dataset]:
         from xguard.diagnostics.statistics import stats
 

@@ -1,6 +1,7 @@
-"""How far to trust values of the grid inside the period, judged by the observations."""
+"""How far to trust values of the grid, judged by the observations."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -9,13 +10,72 @@ from scipy import sparse
 
 from xguard.calls.job import Job
 from xguard.dispatch.measuring import bare_measurement
+from xguard.dispatch.run import Doubt
 from xguard.observations.quantities import Quantity
-from xguard.priors.covariance import Covariance
+from xguard.priors.prior import Prior
+from xguard.sampling.background import Scale
 from xguard.sampling.conditioning import Observed
+from xguard.sampling.kalman import candidate_tilings
 
 MOST_FRAMES, MOST_ROWS = 24, 256
 SHARES = np.geomspace(0.01, 1.5, 20)  # of the departures' variance
+SMOOTH_SHARES = (0.3, 0.6, 0.9)
+EVIDENT = 6.0  # twice the log likelihood ratio that another scale needs
 LEAST_OWN = 0.1  # of a learned error variance stays with the observation
+SKILFUL = 0.8  # a slope or correlation that earns a background its full weight
+USELESS = 0.25
+LARGEST_RATIO = 3.0  # of the variability of observations and grid
+FEWEST_FOR_RATIO = 30
+
+
+def weights_of(
+    rows: pd.DataFrame, first_guess: np.ndarray, job: Job, *, qc: bool
+) -> tuple[np.ndarray, dict[int, float]]:
+    """For each variable, the share of the grid's anomalies that the observations bear out.
+
+    `first_guess` is NaN for rows that say nothing. Also returns the correlations behind it.
+    """
+    weights, correlations = np.ones(len(job.gridded.variables)), {}
+    met = rows.assign(guess=first_guess, guessed=first_guess - rows["usual"])
+    met = met[np.isfinite(first_guess) & (rows["variable"] < len(weights))]
+    for number, own in met.groupby("variable"):
+        regular = own.groupby("site")["site"].transform("size").to_numpy() >= 10
+        columns = own[["anomaly", "guessed", "value", "guess"]]
+        means = columns.groupby(own["site"]).transform("mean")
+        observed, guessed, *whole = (
+            (columns - means.where(regular[:, None] | (means != means), columns.mean(), axis=1))
+            .to_numpy()
+            .T
+        )
+        if not (guessed.any() and observed.any()):
+            continue
+        frames = own.groupby(["trajectory", "step"]).ngroups
+        if qc and len(own) >= FEWEST_FOR_RATIO and frames > 5:
+            _require_like_size(whole[0], whole[1], job.gridded.variables[number])
+        slope, correlation = observed @ guessed / (guessed @ guessed), _cosine(observed, guessed)
+        samples = max(1, frames / max(1, job.model.prior.memory / 4)) * min(3, len(own) / frames)
+        doubt = (
+            2 * np.linalg.norm(observed - slope * guessed) / np.linalg.norm(guessed) / samples**0.5
+        )
+        correlations[number] = correlation
+        if slope + doubt < 1 and max(slope, correlation) < SKILFUL:
+            weights[number] = slope if slope > max(USELESS, doubt) else 0
+    if correlations and not weights[list(correlations)].any():  # a free run is free throughout
+        weights[:] = 0
+    return weights, correlations
+
+
+def _cosine(a: np.ndarray, b: np.ndarray) -> float:
+    return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-300))
+
+
+def _require_like_size(observed: np.ndarray, grid: np.ndarray, name: object) -> None:
+    ratio = float(np.linalg.norm(observed) / (np.linalg.norm(grid) + 1e-300))
+    if _cosine(observed, grid) > 0.7 and not 1 / LARGEST_RATIO < ratio < LARGEST_RATIO:
+        raise ValueError(
+            f"The observations of {name!r} follow the grid, but vary {ratio:.2g} times as much. "
+            "Check their 'units' attribute. If they are right, give qc=False."
+        )
 
 
 def weigh_background(
@@ -24,65 +84,104 @@ def weigh_background(
     quantities: Sequence[Quantity],
     job: Job,
     given: float | None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each variable's background error, and the own error variance of the `rows` that meet it.
+    weights: np.ndarray,
+) -> tuple[Doubt, np.ndarray]:
+    """The background's error, and the own error variance of the `rows` that meet it.
 
     Beside a report's columns, they have its `misfit`, its `variance`, whether that was `learned`,
-    and whether it is `direct`: of one variable at one step.
+    and whether it is `direct`: of a variable, and fit to learn from.
     """
-    deviations = np.full(len(job.gridded.variables), given or 0.0)
-    variable, frame = rows["variable"].to_numpy(), rows.groupby(["trajectory", "step"]).ngroup()
+    gridded, prior = job.gridded, job.model.prior
+    climate = job.climatology.deviation[0].numpy().reshape(job.shape)
+    by_channel = np.sqrt((climate**2).sum(1) / np.maximum((climate > 0).sum(1), 1))
+    typical = np.array([np.mean(by_channel[own]) for own in gridded.channels])
+    profile = (by_channel / np.maximum(typical, 1e-300)[gridded.variable_of]).repeat(job.shape[1])
+    everything = np.arange(len(typical))
+    means = job.unwarp(np.array([job.mean_of(i) for i in range(len(typical))]), everything)
+    sizes = job.warp_error(means, np.full(len(typical), given or 0.0), everything)
+
+    variable, direct = rows["variable"].to_numpy(), rows["direct"].to_numpy()
     variance, learned = rows["variance"].to_numpy(copy=True), rows["learned"].to_numpy()
-    for number in np.unique(variable[rows["direct"]]):
-        own = np.flatnonzero(rows["direct"] & (variable == number))
-        misfit, seen = rows["misfit"].to_numpy()[own], operator[own][:, : job.gridded.size]
-        total = np.nan_to_num(variance[own], nan=np.mean(misfit**2))
-        deviations[number] = given or estimate_background_error(
-            job.model.prior.covariance, seen, frame.to_numpy()[own], misfit, total, learned[own]
+    entries = operator.tocoo()  # a mean over time counts as if the error lasted
+    columns = entries.col % gridded.size
+    seen = sparse.csr_array(
+        (entries.data * profile[columns], (entries.row, columns)), (len(rows), gridded.size)
+    )
+    observed, scales = np.unique(variable[direct]), _scales(prior)
+    surprises = np.zeros((len(observed), len(scales), 1 if given else len(SHARES)))
+    candidates = np.empty((len(observed), surprises.shape[2]))
+    for i, number in enumerate(observed):
+        own = np.flatnonzero(direct & (variable == number))
+        square = np.mean(rows["misfit"].to_numpy()[own] ** 2)
+        variance[variable == number] = np.nan_to_num(variance[variable == number], nan=square)
+        candidates[i] = sizes[number] ** 2 if given else SHARES * square
+        chosen = rows.iloc[own].assign(variance=variance[own])
+        surprises[i] = _surprises(prior, scales, candidates[i], chosen, seen[own])
+    best = int((surprises.min(2).sum(0) + EVIDENT * (np.arange(len(scales)) > 0)).argmin())
+    for i, number in enumerate(observed):
+        sizes[number] = np.sqrt(candidates[i, surprises[i, best].argmin()])
+        own = variable == number
+        reach = (seen[np.flatnonzero(own)].sum(1) * sizes[number]) ** 2
+        variance[own] = split_error(variance[own], learned[own], reach)
+    if len(observed) and not given:  # the others are taken to be as good, for their variability
+        ratio = np.mean(sizes[observed] / np.maximum(typical[observed], 1e-300))
+        sizes = np.where(np.isin(everything, observed), sizes, ratio * typical)
+    elif not given and len(rows):
+        raise ValueError(
+            f"The grid has values in the period, and their error cannot be estimated from "
+            f"{quantities[variable[0]].name!r}, which is a function. Give it as a number in "
+            "background=, or ignore them with background=False."
         )
-        variance[own] = split_error(total, learned[own], deviations[number] ** 2)
-    for quantity in (quantities[number] for number in np.unique(variable)):
-        if not deviations[list(quantity.arguments.values())].all():
-            raise ValueError(
-                f"The grid has values in the period, and their error cannot be estimated from "
-                f"{quantity.name!r}, which is a function or a mean over time. Give it as a number "
-                "in background=, or ignore them with background=False."
-            )
-    return deviations, variance
+    by_element = gridded.variable_of.repeat(job.shape[1])
+    return Doubt(sizes[by_element] * profile, weights[by_element], scales[best]), variance
 
 
-def split_error(total: np.ndarray, learned: np.ndarray, background_variance: float) -> np.ndarray:
+def split_error(
+    total: np.ndarray, learned: np.ndarray, background_variance: np.ndarray
+) -> np.ndarray:
     """The observations' own variance: one `learned` from departures includes the background's."""
     return np.where(learned, np.maximum(total - background_variance, LEAST_OWN * total), total)
 
 
-def estimate_background_error(
-    covariance: Covariance,
-    operator: sparse.csr_array,
-    frame: np.ndarray,
-    departure: np.ndarray,
-    variance: np.ndarray,
-    learned: np.ndarray,
-) -> float:
-    """The most likely standard deviation of one variable's background, for these rows.
+def _scales(prior: Prior) -> list[Scale]:
+    lengths = range(len(candidate_tilings(prior.geometry)))
+    return [Scale(), *(Scale(*choice) for choice in product(lengths, SMOOTH_SHARES))]
 
-    The background's error is correlated in space like `covariance`, and the observations' is not,
-    so what neighbours share is the background's. `frame` numbers each row's frame.
+
+def _surprises(
+    prior: Prior,
+    scales: Sequence[Scale],
+    variances: np.ndarray,
+    rows: pd.DataFrame,
+    operator: sparse.csr_array,
+) -> np.ndarray:
+    """Twice the negative log likelihood of one variable's misfits, as (scales, variances).
+
+    The background's error is correlated in space and the observations' is not, so what neighbours
+    share is the background's.
     """
-    size = float(np.mean(departure**2))
-    correlation = covariance.scaled(covariance.variance().clamp_min(1e-24).rsqrt())
-    frames = np.unique(frame)
-    surprise = np.zeros(len(SHARES))
-    for number in frames[:: -(-len(frames) // MOST_FRAMES)]:
-        rows = np.flatnonzero(frame == number)
-        rows = rows[:: -(-len(rows) // MOST_ROWS)]
-        shared = Observed(bare_measurement(operator[rows]), correlation).matrix
-        misfit = torch.tensor(departure[rows])[:, None]
-        for i, share in enumerate(SHARES):
-            own = split_error(variance[rows], learned[rows], share * size)
-            root = torch.linalg.cholesky(
-                share * size * shared + torch.tensor(own + 1e-9 * size).diag()
+    frames = list(rows.groupby(["trajectory", "step"]).indices.values())
+    smooth = {s.length: Scale(s.length, 1.0).correlation(prior) for s in scales if s.share}
+    rough, sizes = Scale().correlation(prior), torch.tensor(variances)[:, None, None]
+    surprise = np.zeros((len(scales), len(variances)))
+    for own in frames[:: -(-len(frames) // MOST_FRAMES)]:
+        own = own[:: -(-len(own) // MOST_ROWS)]
+        seen, chosen = bare_measurement(operator[own]), rows.iloc[own]
+        total, learned, misfit = (
+            chosen[key].to_numpy() for key in ("variance", "learned", "misfit")
+        )
+        reach = variances[:, None] * operator[own].sum(1) ** 2
+        noise = torch.diag_embed(
+            torch.tensor(split_error(total, learned, reach) + 1e-7 * reach + 1e-30)
+        )
+        plain = Observed(seen, rough).matrix
+        parts = {length: Observed(seen, part).matrix for length, part in smooth.items()}
+        for i, scale in enumerate(scales):
+            shared = torch.lerp(plain, parts[scale.length], scale.share) if scale.share else plain
+            root = torch.linalg.cholesky(sizes * shared + noise)
+            whitened = torch.linalg.solve_triangular(
+                root, torch.tensor(misfit)[:, None], upper=False
             )
-            whitened = torch.linalg.solve_triangular(root, misfit, upper=False)
-            surprise[i] += float(whitened.square().sum() + 2 * root.diagonal().log().sum())
-    return float(np.sqrt(SHARES[surprise.argmin()] * size))
+            logs = root.diagonal(dim1=1, dim2=2).log()
+            surprise[i] += (whitened.square().sum((1, 2)) + 2 * logs.sum(1)).numpy()
+    return surprise

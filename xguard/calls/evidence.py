@@ -1,144 +1,218 @@
 """From reports to what the sampler is given: debiased readings, and the error of each source."""
 
 import warnings
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
+from scipy import sparse
 
-from xguard.calls.background import weigh_background
+from xguard.calls.background import weigh_background, weights_of
+from xguard.calls.biases import Corrections, Learned, corrections
+from xguard.calls.checking import checked
 from xguard.calls.job import Job
-from xguard.calls.period import consecutive
-from xguard.dispatch.run import Readings
+from xguard.calls.window import ON_TIME, Window, as_intervals
+from xguard.dispatch.run import Doubt, Readings
+from xguard.observations.bias_table import SavedHabits
+from xguard.observations.fields import expected, interpolated
 from xguard.observations.footprint import averaging, steps_back
-from xguard.observations.ledger import Ledger
+from xguard.observations.merging import cell_means, cells_of
+from xguard.observations.quantities import Quantity
 from xguard.observations.reports import Reports
-from xguard.observations.shared_errors import SharedErrors, learn_shared_errors
-from xguard.observations.stations import departures, learn_habits
+from xguard.observations.screening import outlying, unteachable
+from xguard.observations.tally import Status, Tally
+from xguard.observations.timing import is_instant
 
 SMALLEST_LEARNED = 1e-3  # error, over the climate's standard deviation
 HELD_VALUES = 2**27  # in the earlier frames that means over time need
+LONG_OVERLAP = 10  # memories, over which the weather averages out
 
 
 @dataclass(frozen=True)
-class Learned:
-    """What is known of the stations."""
+class Treatment:
+    """What the caller asked for. `between_steps` says whether the method can reach two at once."""
 
-    ledger: Ledger
-    shared: SharedErrors
+    corrects_bias: bool = True
+    saved: SavedHabits | None = None
+    background_error: float | None = None
+    qc: bool = True
+    between_steps: bool = True
 
 
 @dataclass(frozen=True)
-class Window:
-    """Observations are used at `steps`, which follow `held` frames of history.
+class Comparison:
+    """Checked reports beside the grid. Each has a `departure` from it, or NaN.
 
-    The grid's frames at `usable` steps may be read. A restart has had the steps up to `done`.
+    `weights` and `correlations` are those of `weights_of`.
     """
 
-    steps: np.ndarray
-    usable: np.ndarray
-    held: int
-    done: int | None
-    may_be_empty: bool
+    rows: pd.DataFrame
+    operator: sparse.csr_array
+    quantities: Sequence[Quantity]
+    tally: Tally
+    weights: np.ndarray
+    correlations: dict[int, float]
+    corrections: Corrections
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """`rows` are the reports in use, with their `bias`, `variance` and number of their `reading`."""
+
+    comparison: Comparison
+    rows: pd.DataFrame
+    operator: sparse.csr_array
     readings: Sequence[Readings]  # for each trajectory
-    background: np.ndarray | None  # the standard deviation (state,) of the grid inside the period
-    summary: dict[str, str]
-    learned: Learned
+    background: Doubt | None
+    usable: np.ndarray  # the steps of the grid that are worth reading
     reach: int  # frames before its own that the longest mean covers
 
 
-def weigh(
-    reports: Reports,
-    job: Job,
-    window: Window,
-    earlier: Learned | None,
-    *,
-    correct_bias: bool,
-    background_error: float | None,
-) -> Evidence:
-    gridded, rows, rejected = job.gridded, reports.rows, Counter(reports.rejected)
-    operator = averaging(rows, reports.quantities, gridded, job.domain)
-    inside = np.diff(operator.indptr) > 0
-    rejected["outside the domain"] = int((~inside).sum())
-    rows, operator = rows[inside].reset_index(drop=True), operator[inside]
-    step, variable, trajectory = rows[["step", "variable", "trajectory"]].to_numpy(int).T
-    back = steps_back(operator, gridded.size)
-    _require_affordable(reach := int(back.max(initial=0)), job)
-    used = _in_window(step, back, window, rejected)
-    counts = ", ".join(f"{count:,} {reason}" for reason, count in rejected.items() if count)
-    if reports.pairing and not used.any():
-        fatal = not window.may_be_empty or bool(counts and rows.empty)
-        _without_observations(job, counts, fatal=fatal)
+def compare(
+    reports: Reports, job: Job, window: Window, earlier: Learned | None, asked: Treatment
+) -> Comparison:
+    gridded, tally = job.gridded, Tally(reports.rows["status"].to_numpy())
+    known = job.with_bounds(reports.quantities)
+    rows = checked(window.relevant(reports.rows, tally), tally, known, job, qc=asked.qc)
+    rows = rows.assign(between=False)
+    rows = window.between_steps(rows, gridded) if asked.between_steps else rows
+    operator = averaging(as_intervals(rows), known, gridded, job.domain)
 
-    departure = departures(rows, operator, reports.quantities, gridded, window.usable)
-    climate = operator @ np.resize(job.climatology.deviation[0].numpy(), operator.shape[1])
-    values, given = rows[["value", "error"]].to_numpy(float).T
-    derived = variable >= len(gridded.variables)
-    climate[derived] = rows[derived].groupby("variable")["value"].transform("std").fillna(0)
-    against_background = used & np.isfinite(departure)
-    _refuse_copies(departure[against_background], (climate + np.abs(values))[against_background])
+    members = 1 if gridded.members is None else len(gridded.members)
+    terms = interpolated(
+        rows, operator, job.frames, gridded.size, steps=window.usable, cost=members
+    )
+    guess, value = expected(rows, operator, terms, known, job.shape), rows["value"].to_numpy()
+    met = rows["used"].to_numpy() & np.isfinite(guess)
+    _refuse_copies((value - guess)[met], (rows["climate"] + np.abs(value))[met])
+    sound = np.isfinite(guess)
+    sound[sound] = ~unteachable(rows[sound], (value - guess)[sound])
+    weights, correlations = weights_of(rows, np.where(sound, guess, np.nan), job, qc=asked.qc)
+    if asked.background_error:
+        weights[:] = 1
 
-    habits = learn_habits(rows, departure, gridded.clock, earlier.ledger if earlier else None)
-    bias, learned = habits.bias * correct_bias, np.isnan(given)
-    floor = (SMALLEST_LEARNED * climate) ** 2
-    variance = np.where(learned, np.maximum(habits.variance, floor), given**2)
-    overlap = rows.assign(
-        misfit=departure - bias, variance=variance, learned=learned, direct=~derived & (back == 0)
-    )[against_background]
-    deviations, variance[against_background] = weigh_background(
-        overlap, operator[against_background], reports.quantities, job, background_error
+    weight = weights[[quantity.first_variable for quantity in known]][rows["variable"]]
+    departure = value - np.where(
+        weight < 1, rows["usual"] + weight * (guess - rows["usual"]), guess
+    )
+    # Against a free run, only a long overlap tells a station's bias from the weather.
+    long = rows["step"][sound].nunique() >= LONG_OVERLAP * job.model.prior.memory
+    teaching = np.where(sound & ((weight > 0) | long), departure, np.nan)
+    rows = rows.assign(
+        departure=np.where(weight > 0, departure, np.nan), sound=sound, weight=weight
+    )
+    found = corrections(rows, operator, teaching, job, earlier, asked.saved)
+    return Comparison(rows, operator, known, tally, weights, correlations, found)
+
+
+def weigh(comparison: Comparison, job: Job, window: Window, asked: Treatment) -> Evidence:
+    found, known, tally = comparison.corrections, comparison.quantities, comparison.tally
+    rows = _with_errors(comparison.rows, found, asked)
+    used = rows["used"].to_numpy()
+    rows, operator = rows[used].copy(), comparison.operator[used]
+    _require_affordable(reach := int(steps_back(operator, job.gridded.size).max(initial=0)), job)
+
+    met, background = rows["departure"].notna().to_numpy(), None
+    weights = comparison.weights
+    if met.any() or asked.background_error or not weights.all():
+        direct = rows["sound"] & (rows["variable"] < len(weights))
+        overlap = rows.assign(misfit=rows["departure"] - rows["bias"], direct=direct)[met]
+        background, rows.loc[met, "variance"] = weigh_background(
+            overlap, operator[met], known, job, asked.background_error, weights
+        )
+    rows["variance"] += _timing_variance(rows, operator, job)
+    if job.forcing:
+        forced = interpolated(rows, operator, job.response, job.gridded.size)
+        plain = [replace(quantity, function=None) for quantity in known]
+        linear = rows["variable"] < len(weights)
+        rows["debiased"] -= expected(rows, operator, forced, plain, job.shape) * linear
+
+    cell = cells_of(rows, apart=rows["correlated"].to_numpy() >= 0)
+    if asked.qc and (wild := _wild_in_cell(rows, cell)).any():
+        rows, operator = (
+            tally.without(rows, wild, Status.FAR_FROM_THEIR_NEIGHBOURS),
+            operator[~wild],
+        )
+        cell = pd.factorize(cell[~wild])[0]
+    rows = rows.assign(reading=cell)
+    readings, trajectory = _readings(rows, operator)
+    usable = window.usable if weights.any() else window.usable[:0]
+    each = [readings[trajectory == i] for i in range(len(job.gridded.trajectories))]
+    return Evidence(comparison, rows, operator, each, background, usable, reach)
+
+
+def _with_errors(rows: pd.DataFrame, found: Corrections, asked: Treatment) -> pd.DataFrame:
+    given, met = rows["error"].to_numpy(), rows["departure"].notna().to_numpy()
+    learned, floor = np.isnan(given), (SMALLEST_LEARNED * rows["climate"].to_numpy()) ** 2
+    # Departures from a poor grid say how poor that is, and little of the station.
+    poor = (rows["weight"].to_numpy() < 1) & ~met
+    variance = np.where(
+        learned, np.where(poor, np.nan, np.maximum(found.variance, floor)), given**2
+    )
+    bias = found.bias * asked.corrects_bias
+    dry = (rows["power"] < 1) & (rows["value"] <= 0)  # no bias makes a dry day wet
+    # Against a background, what stations share is counted as the background's error.
+    correlated = learned & ~met & ~np.isnan(variance) & ~rows["on_grid"].to_numpy(bool)
+    return rows.assign(
+        bias=np.where(dry, 0, bias),
+        debiased=rows["value"] - np.where(dry, 0, bias),
+        variance=variance + found.doubt * asked.corrects_bias,
+        learned=learned,
+        correlated=np.where(correlated, found.station, -1),
     )
 
-    stations = learned & ~rows["on_grid"].to_numpy(bool)
-    residual = np.where(stations, departure - habits.bias, np.nan)
-    shared = learn_shared_errors(rows, residual, gridded.grid)
-    if earlier and len(earlier.shared.sites) > len(shared.sites):
-        shared = earlier.shared
-    # Against a background, what stations share was just counted as the background's error.
-    station = np.where(stations & ~against_background, shared.find(rows), -1)
-    everything = Readings(step, operator, variable, values - bias, variance, station)
 
-    errors = {
-        "given": ~learned,
-        "learned from the overlap with the grid": learned & ~np.isnan(variance),
-        "estimated from the forecasts' misses": np.isnan(variance),
-    }
-    sizes = zip(gridded.variables, deviations, strict=True)
-    summary = {
-        "pairing": ", ".join(reports.pairing),
-        "background": ", ".join(f"{name} with error {size:.2g}" for name, size in sizes if size)
-        or ("none" if reports.pairing else "the grid's values are kept"),
-        "observations": f"{used.sum():,} used" + f"; not used: {counts}" * bool(counts),
-        "errors": "; ".join(how for how, which in errors.items() if which[used].any())
-        + f"; bias removed at {habits.stations} stations" * bool(correct_bias and habits.stations),
-    }
-    return Evidence(
-        [everything[used & (trajectory == i)] for i in range(len(gridded.trajectories))],
-        np.repeat(deviations, gridded.grid.cells) if deviations.any() else None,
-        {label: text.lstrip("; ") for label, text in summary.items() if text},
-        Learned(habits.ledger, shared),
-        reach,
+def _timing_variance(rows: pd.DataFrame, operator: sparse.csr_array, job: Job) -> np.ndarray:
+    """What a given error lacks for an instant off its step, if the state moves as a random walk."""
+    instants = [i for i, name in enumerate(job.gridded.variables) if is_instant(job.gridded, name)]
+    offset = rows["offset"].abs() * (rows["duration"] == 0) * rows["variable"].isin(instants)
+    offset = offset.where(~rows["learned"] & (rows["between"] | (offset > ON_TIME)), 0).to_numpy()
+    step = job.model.prior.covariance.variance().sqrt() * job.climatology.deviation[0]
+    size = operator @ np.resize(step.numpy(), operator.shape[1])
+    return size**2 * offset * np.where(rows["between"], 1 - offset, 1)
+
+
+def _wild_in_cell(rows: pd.DataFrame, cell: np.ndarray) -> np.ndarray:
+    crowded, wild = np.bincount(cell)[cell] > 2, np.zeros(len(rows), bool)
+    own = rows[crowded]
+    wild[crowded] = outlying(own, own["anomaly"] - own["bias"], cell[crowded])
+    return wild
+
+
+def _readings(rows: pd.DataFrame, operator: sparse.csr_array) -> tuple[Readings, np.ndarray]:
+    """One for each cell, and its trajectory."""
+    means, variance = cell_means(rows["reading"].to_numpy(), rows["variance"].to_numpy())
+    first = rows.drop_duplicates("reading")
+    merged = means @ operator
+    merged.sort_indices()
+    readings = Readings(
+        step=first["step"].to_numpy(int),
+        operator=merged,
+        quantity=first["variable"].to_numpy(int),
+        value=means @ rows["debiased"].to_numpy(),
+        variance=variance,
+        station=first["correlated"].to_numpy(int),
+        number=np.arange(len(first)),
+        tolerance=first["tolerance"].to_numpy(float),
     )
+    return readings, first["trajectory"].to_numpy()
 
 
-def _in_window(
-    step: np.ndarray, back: np.ndarray, window: Window, rejected: Counter[str]
-) -> np.ndarray:
-    """Which rows can be used. The others are counted in `rejected`."""
-    inside = np.isin(step, window.steps)
-    done = step <= (-np.inf if window.done is None else window.done)
-    firsts = np.array([stretch[0] for stretch in consecutive(window.steps)])
-    first = firsts[np.searchsorted(firsts, step, "right") - 1]
-    covered = step - back >= first - np.where(first == firsts[0], window.held, 0)
-    rejected["not after the restart"] = int(done.sum())
-    rejected["outside the period"] = int((~inside & ~done).sum())
-    rejected["means that begin before the period"] = int((inside & ~covered).sum())
-    return inside & covered
+def require_observations(tally: Tally, job: Job, window: Window) -> None:
+    if tally.used:
+        return
+    found = tally.others or "every value is missing"
+    elsewhen = np.isin(tally.status, [Status.OUTSIDE_THE_PERIOD, Status.NOT_AFTER_THE_RESTART])
+    unplaced = np.isin(tally.status, range(Status.WITHOUT_A_TIME, Status.FLAGGED))
+    if not window.may_be_empty or (unplaced.any() and not elsewhen.any() and unplaced.all()):
+        raise ValueError(
+            f"No usable observation: {found}. The grid is {job.gridded.grid}. Check the "
+            "observations' positions, times and values, or call forecast()."
+        )
+    warnings.warn(
+        f"No observation in the period ({found}); the result is a forecast.", stacklevel=3
+    )
 
 
 def _require_affordable(reach: int, job: Job) -> None:
@@ -148,18 +222,6 @@ def _require_affordable(reach: int, job: Job) -> None:
             f"A mean over time covers {reach + 1} steps, and these members of this grid can hold "
             f"{most + 1}. Leave the longest means out, or use fewer members or a longer time step."
         )
-
-
-def _without_observations(job: Job, counts: str, *, fatal: bool) -> None:
-    found = counts or "every value is missing"
-    if fatal:
-        raise ValueError(
-            f"No usable observation: {found}. The grid is {job.gridded.grid}. Check the "
-            "observations' positions, times and values, or call forecast()."
-        )
-    warnings.warn(
-        f"No observation in the period ({found}); the result is a forecast.", stacklevel=4
-    )
 
 
 def _refuse_copies(departure: np.ndarray, size: np.ndarray) -> None:

@@ -12,15 +12,16 @@ import xarray as xr
 from xguard.arguments import chosen_seed, positive_number, whole_number
 from xguard.dispatch.devices import check_device, choose_device, full_precision
 from xguard.dispatch.progress import training_bar
-from xguard.labels.axes import listed
+from xguard.labels.axes import as_dataset, bounds_names, listed
+from xguard.labels.forcing import Forcing, split_names
 from xguard.labels.gridded import Gridded
-from xguard.labels.record import GriddedRecord
+from xguard.labels.record import Bounds, GriddedRecord
 from xguard.labels.reflection import Reflection
 from xguard.model import Model
 from xguard.priors.checkpoint import checkpoint_seed
 from xguard.priors.diffusion import SHARES, Architecture
 from xguard.priors.frames import affordable
-from xguard.priors.gaussian import fit_gaussian
+from xguard.priors.gaussian import Layout, fit_gaussian
 from xguard.priors.symmetry import Mirror
 
 DEFAULT_MINUTES = 10
@@ -34,6 +35,8 @@ def fit(
     steps: int | Mapping[str, int] | None = None,
     periodic: Hashable | Sequence[Hashable] = (),
     symmetries: Reflection | Sequence[Reflection] = (),
+    forcing: Hashable | Sequence[Hashable] = (),
+    bounds: Bounds | None = None,
     history: int | None = None,
     architecture: Architecture | None = None,
     seed: int | None = None,
@@ -52,6 +55,10 @@ def fit(
             "joint" for the paper's. One that is left out is not trained.
         periodic: Dimensions that wrap. A global longitude is recognised.
         symmetries: Mirror images that the networks also train on, as `Reflection("x", odd="u")`.
+        forcing: Variables of `ds` that are known, not sampled: static fields such as height, and
+            fields or series that vary in time. Later calls need those that vary for their period.
+        bounds: Limits by variable, as in {"snow": (0, None)}. By default zero, and one or 100, are
+            limits where the record keeps to them and the attributes or the values show that.
         history: Frames that a step depends on; cross-validated by default. Give 1 where one frame
             is the whole state of a deterministic system.
         architecture: The size of the networks.
@@ -69,11 +76,17 @@ def fit(
     order = None if history is None else whole_number("history", history, 1)
     check_device(device)
 
-    gridded = Gridded(ds)
-    record = GriddedRecord(gridded, gridded.placement.wrapping(periodic or ()), gridded.steps)
+    names = list(forcing) if isinstance(forcing, list | tuple | set) else [forcing]
+    varying, static = split_names(as_dataset(ds), names)
+    gridded = Gridded(ds, forcing=varying)
+    grid = gridded.placement.wrapping(periodic or ())
+    record = GriddedRecord(
+        gridded, grid, gridded.steps, _forcing(gridded, varying, [as_dataset(ds)])
+    )
+    layout = record.layout(bounds, static)
     mirrors = _mirrors(symmetries, gridded)
     if kind == "gaussian":
-        return _gaussian_model(record, order)
+        return _gaussian_model(record, layout, order)
 
     # Imported here, since the optimiser's package is slow to load and sampling does not need it.
     from xguard.priors.trainer import Budget
@@ -86,7 +99,7 @@ def fit(
     with training_bar() as progress, full_precision(where):
         prior, training = fit_diffusion(
             record,
-            record.layout(),
+            layout,
             order=order,
             architecture=architecture or Architecture(),
             mirrors=mirrors,
@@ -121,12 +134,36 @@ def _mirrors(symmetries: Reflection | Sequence[Reflection], gridded: Gridded) ->
     return [symmetry.on(gridded) for symmetry in declared]
 
 
-def default_model(gridded: Gridded, steps: np.ndarray) -> Model:
+def with_forcing(
+    ds: xr.Dataset | xr.DataArray, model: Model | None, given: xr.Dataset | xr.DataArray | None
+) -> tuple[Gridded, Forcing | None]:
+    """`ds` for a call with this `model`, and its forcing: what is `given`, or else in `ds`."""
+    if not isinstance(given, xr.Dataset | xr.DataArray | None):
+        raise ValueError(f"forcing={given!r}: give a Dataset. Names are for fit().")
+    sources = [as_dataset(part) for part in (given, ds) if part is not None]
+    offered = [] if given is None else list(set(sources[0].data_vars) - bounds_names(sources[0]))
+    names = split_names(sources[0], offered)[0]
+    if model is None:
+        gridded = Gridded(ds, forcing=names)
+        return gridded, _forcing(gridded, names, sources)
+    gridded, units = Gridded(ds, model.signature), model.signature.forcing
+    if names and not units:
+        raise ValueError("The model takes no forcing that varies. Name it in fit(forcing=).")
+    return gridded, Forcing(gridded, units, sources) if units else None
+
+
+def _forcing(gridded: Gridded, names: list[str], sources: list[xr.Dataset]) -> Forcing | None:
+    units = {name: sources[0][name].attrs.get("units") for name in names}
+    return Forcing(gridded, units, sources) if units else None
+
+
+def default_model(gridded: Gridded, steps: np.ndarray, forcing: Forcing | None) -> Model:
     """The Gaussian prior of a call that was given no model, fitted to the frames at `steps`."""
-    return _gaussian_model(GriddedRecord(gridded, gridded.grid, steps), None)
+    record = GriddedRecord(gridded, gridded.grid, steps, forcing)
+    return _gaussian_model(record, record.layout(), None)
 
 
-def _gaussian_model(record: GriddedRecord, order: int | None) -> Model:
+def _gaussian_model(record: GriddedRecord, layout: Layout, order: int | None) -> Model:
     blocks = affordable(record, range(len(record.blocks)))
-    prior = fit_gaussian(record.read(blocks), record.layout(), order)
+    prior = fit_gaussian(record.read(blocks), layout, order)
     return Model(prior, record.signature(), {})

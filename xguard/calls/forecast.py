@@ -7,10 +7,12 @@ import numpy as np
 import xarray as xr
 
 from xguard import catalogue
-from xguard.calls.fit import default_model
+from xguard.calls.fit import default_model, with_forcing
 from xguard.calls.job import Chunks, Job, Options
+from xguard.calls.memory import require_room
 from xguard.calls.methods import MethodLike, window_method
 from xguard.calls.period import start_steps
+from xguard.labels.forcing import Forcing
 from xguard.labels.gridded import Gridded
 from xguard.model import Model
 from xguard.priors.gaussian import FEWEST_FRAMES
@@ -25,6 +27,7 @@ def forecast(
     *,
     start: Any = None,
     model: catalogue.ModelLike | None = None,
+    forcing: xr.Dataset | xr.DataArray | None = None,
     members: int | None = None,
     seed: int | None = None,
     method: MethodLike = None,
@@ -38,6 +41,7 @@ def forecast(
             later frame. The dimensions forecast_reference_time and forecast_period replace time.
         model: A model, path or shipped name. By default the one that `ds` names in its
             attributes; if it names none, a Gaussian prior is fitted to `ds`.
+        forcing: The model's forcings for the period, where `ds` does not hold them.
         members: The ensemble size; 32, or that of `ds`, whose members each continue as themselves.
         seed: None draws one. It is recorded in the result.
         method: "coupled", the default, or the paper's "guard", "all-at-once" or "amortised".
@@ -50,16 +54,19 @@ def forecast(
         An ensemble with the dimensions (realization, [trajectory], time, *space).
     """
     given = catalogue.resolve(model, ds)
-    gridded = Gridded(ds, given.signature if given else None)
+    gridded, forced = with_forcing(ds, given, forcing)
     options = Options.of(gridded, members, seed, chunks, device)
     chosen = window_method(method, given, gridded.size, assimilating=False)
-    leads = 1 + np.arange(gridded.clock.steps_in(lead))
+    count = gridded.clock.steps_in(lead)
     starts = gridded.steps[-1:] if start is None else start_steps(start, gridded)
+    lazy = options.chunks is not None
+    require_room(gridded, len(options.members), len(starts) * count, lazy=lazy, coupled=False)
+    leads = 1 + np.arange(count)
     steps = starts[:, None] + leads
 
-    used = given or _fit_before(gridded, int(starts.min()))
+    used = given or _fit_before(gridded, int(starts.min()), forced)
     used.signature.require_known_season(gridded.clock, np.unique(steps))
-    job = Job(gridded, used, chosen or Coupled(), options)
+    job = Job(gridded, used, chosen or Coupled(), options, forced)
     runs = [
         [job.segment(i, own, gridded.steps[gridded.steps < own[0]])]
         for i in range(len(gridded.trajectories))
@@ -68,7 +75,7 @@ def forecast(
     hindcasts = {"start": f"the grid at {len(starts)} times, for {len(leads)} steps each"}
     details = {} if start is None else hindcasts
     job.announce("forecast", runs, np.unique(steps), fitted_here=given is None, details=details)
-    samples, _ = job.samples(runs)
+    samples, *_ = job.samples(runs)
     if start is None:
         return job.labelled(samples, steps[0], reference=int(starts[0]))
     samples = samples.reshape(len(samples), -1, *steps.shape, gridded.size)
@@ -76,11 +83,11 @@ def forecast(
     return job.labelled(samples, steps.ravel(), starts)
 
 
-def _fit_before(gridded: Gridded, start: int) -> Model:
+def _fit_before(gridded: Gridded, start: int, forcing: Forcing | None) -> Model:
     earlier = gridded.steps[gridded.steps <= start]
     if len(earlier) < FEWEST_FRAMES <= len(gridded.steps):
         raise ValueError(
             f"Only {len(earlier)} frames lie up to the first start: too short a record to fit a "
             "prior that has not seen the answer. Pass model=, or a later start=."
         )
-    return default_model(gridded, earlier)
+    return default_model(gridded, earlier, forcing)

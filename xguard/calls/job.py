@@ -1,28 +1,29 @@
 """What `forecast` and `assimilate` share: from a model and a period to a labelled ensemble."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import dask
 import numpy as np
-import torch
 import xarray as xr
 
 from xguard import catalogue
 from xguard.arguments import chosen_seed, whole_number
 from xguard.calls.methods import WindowMethod
 from xguard.calls.start import find_origin
+from xguard.calls.terms import Terms
 from xguard.dispatch.devices import Weights, check_device
 from xguard.dispatch.graph import Segment, ensemble_array
 from xguard.dispatch.progress import sampling_bar
-from xguard.dispatch.run import Common, Origin, Readings, Run
+from xguard.dispatch.run import Common, Doubt, Origin, Readings, Run
 from xguard.labels.axes import listed
+from xguard.labels.forcing import Forcing
 from xguard.labels.gridded import Gridded
 from xguard.labels.output import as_hindcasts, label_ensemble
 from xguard.model import Model
 from xguard.observations.quantities import Quantity
-from xguard.sampling.method import Method
+from xguard.sampling.method import Method, State
 from xguard.sampling.noise import stream_key
 from xguard.version import __version__
 
@@ -83,14 +84,19 @@ def _chunk_sizes(gridded: Gridded, chunks: Chunks) -> dict[str, int] | None:
     }
 
 
-class Job:
+class Job(Terms):
     """One call's model, method and options, applied to `gridded`."""
 
-    def __init__(self, gridded: Gridded, model: Model, method: Method, options: Options) -> None:
-        self.gridded, self.model, self.method, self.options = gridded, model, method, options
-        units = torch.tensor(gridded.from_model_units(model.signature))
-        self.climatology = model.prior.climatology.converted(*units)
-        self.domain = self.climatology.domain.numpy()
+    def __init__(
+        self,
+        gridded: Gridded,
+        model: Model,
+        method: Method,
+        options: Options,
+        forcing: Forcing | None = None,
+    ) -> None:
+        super().__init__(gridded, model, forcing)
+        self.method, self.options = method, options
 
     def segment(
         self,
@@ -98,7 +104,7 @@ class Job:
         period: np.ndarray,
         usable: np.ndarray,
         readings: Readings | None = None,
-        background: np.ndarray | None = None,
+        background: Doubt | None = None,
         resumed: tuple[Origin, int] | None = None,
     ) -> Segment:
         """The run over the consecutive steps of `period`, given the frames at `usable` steps.
@@ -127,7 +133,9 @@ class Job:
         if isinstance(self.method, WindowMethod):
             self._require_plain_start(origin, known, first)
         steps = np.arange(begin, period[-1] + 1)
-        times, phase = gridded.clock.keys(steps)[:, None], gridded.clock.phase(steps)[:, None]
+        times, phase = gridded.clock.keys(steps)[:, None], self.phase(steps, trajectory, period)
+        held = np.arange(begin - origin.frames.shape[1], begin)
+        origin, phase = replace(origin, phase=self.phase(held, trajectory)[None]), phase[:, None]
         return origin, Run(steps, times, phase, first, known_steps, known, readings, background)
 
     def _require_plain_start(self, origin: Origin, known: np.ndarray, first: int) -> None:
@@ -151,13 +159,14 @@ class Job:
         runs: Sequence[Sequence[Segment]],
         error_root: np.ndarray | None = None,
         quantities: Sequence[Quantity] = (),
-    ) -> tuple[Any, list[Any]]:
+    ) -> tuple[Any, list[State], np.ndarray]:
         """See `ensemble_array`. Each trajectory may have several `runs`, one after another.
 
-        Both results are computed now, unless the call asked for a lazy one.
+        Unless the call asked for a lazy result, this also gives the last states, if it keeps them,
+        and all verdicts.
         """
         gridded, model, options = self.gridded, self.model, self.options
-        dtype = np.result_type(np.float32, *(gridded.ds[v].dtype for v in gridded.variables))
+        dtype = gridded.dtype
         pace = np.diff(gridded.clock.phase(np.arange(2)), axis=0) % 1
         labels = np.repeat(gridded.trajectories, len(runs) // len(gridded.trajectories))
         samples, states = ensemble_array(
@@ -170,12 +179,16 @@ class Job:
             [[stream_key(label, member) for member in options.members] for label in labels],
             options.chunks or {},
         )
+        none = np.empty((0, 4))
         if options.chunks is None:
+            last = [chain[-1] for chain in states] if options.keeps_state else []
+            judged = [state.verdicts for chain in states for state in chain] if quantities else []
             with sampling_bar():
-                return dask.compute(samples, states if options.keeps_state else [])
+                samples, last, judged = dask.compute(samples, last, judged)
+            return samples, last, np.concatenate([none, *(v for part in judged for v in part)])
         if "trajectory" in options.chunks:
             samples = samples.rechunk({1: options.chunks["trajectory"]})
-        return samples, states
+        return samples, [], none
 
     def labelled(
         self, samples: Any, steps: np.ndarray, starts: np.ndarray | None = None, **labels: Any

@@ -11,15 +11,16 @@ import pandas as pd
 import torch
 import xarray as xr
 
-from xguard.calls.evidence import Learned, Window
+from xguard.calls.biases import Learned
 from xguard.calls.job import Chunks, Job, Options
+from xguard.calls.window import Window
 from xguard.dispatch.run import Origin
 from xguard.labels.axes import listed
 from xguard.labels.clock import TOLERANCE
 from xguard.labels.gridded import Gridded
 from xguard.labels.output import label_ensemble
 from xguard.model import Model
-from xguard.observations.ledger import Ledger
+from xguard.observations.ledger import Ledger, plain
 from xguard.observations.reports import SITE
 from xguard.observations.shared_errors import SharedErrors
 from xguard.sampling.experience import Experience
@@ -27,7 +28,7 @@ from xguard.sampling.method import State
 
 VERSION = 1
 MARK = "xguard_restart_version"
-KEPT_ATTRIBUTES = ("units", "standard_name", "axis")
+KEPT_ATTRIBUTES = ("units", "standard_name", "axis", "positive")
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,7 @@ class Restart:
         experience = self.experience[trajectory]
         if self.frames.ds.attrs["xguard_model_hash"] != model.hash:
             experience = Experience(inflation=experience.inflation, errors=experience.errors)
-        phase = job.gridded.clock.phase(steps - steps[-1] + self.last)
-        return Origin(states, phase[None], cold=False, experience=experience)
+        return Origin(states, cold=False, experience=experience)
 
 
 def cycling(
@@ -112,11 +112,12 @@ def read_restart(path: Path, gridded: Gridded, model: Model | None) -> Restart |
         ) from error
     filters = (groups[f"/filter_{i}"] for i in range(len(frames.trajectories)))
     experience = [Experience.from_arrays({str(k): v.values for k, v in f.items()}) for f in filters]
-    stations, shared = groups["/stations"], groups["/shared_errors"]
-    learned = Learned(
-        Ledger(_sites(stations), stations["taught"].values, stations["products"].values),
-        SharedErrors(_sites(shared), shared["root"].values),
+    departures, anomalies = (
+        Ledger(_sites(sums), sums["taught"].values, sums["products"].values)
+        for sums in (groups["/departures"], groups["/anomalies"])
     )
+    shared = groups["/shared_errors"]
+    learned = Learned(departures, anomalies, SharedErrors(_sites(shared), shared["root"].values))
     return Restart(path, frames, last, experience, learned)
 
 
@@ -153,6 +154,7 @@ def _last_step(frames: Gridded, gridded: Gridded) -> int:
         return {
             "variables": listed(f"{v} [{data.units(v)}]" for v in data.variables),
             "trajectories": listed(data.trajectories),
+            "levels": str(data.levels),
             "calendar": str(data.clock.calendar),
         }
 
@@ -163,27 +165,26 @@ def _last_step(frames: Gridded, gridded: Gridded) -> int:
             raise ValueError(f"It has the {what} {its}, and the data have {own}.")
     if difference := frames.grid.difference(gridded.grid):
         raise ValueError(f"Its grid is {frames.grid}, and the data's {gridded.grid}: {difference}.")
-    (position,) = gridded.clock.position(frames.ds[frames.axes.time].values[-1:])
+    (position,) = gridded.clock.index_of(frames.ds[frames.axes.time].values[-1:])
     if abs(position - round(position)) > TOLERANCE:
         raise ValueError("Its times lie between the data's steps.")
     return round(position)
 
 
 def _sites(group: xr.Dataset) -> pd.DataFrame:
-    sites = pd.DataFrame({name: group[name].values for name in SITE})
-    return sites.astype({"quantity": str, "station": str})
+    return plain(pd.DataFrame({name: group[name].values for name in SITE}))
 
 
 def write_restart(
     path: Path, job: Job, states: Sequence[State], last: int, learned: Learned
 ) -> None:
     """Write atomically: `path` holds either the old restart or all of the new."""
-    ledger, shared = learned.ledger, learned.shared
     groups = {
         "/": _latest_frames(job, states, last),
-        "/stations": _table(ledger.sites, taught=ledger.taught, products=ledger.products),
-        "/shared_errors": _table(shared.sites, root=shared.root),
+        "/shared_errors": _table(learned.shared.sites, root=learned.shared.root),
     }
+    for name, ledger in (("/departures", learned.departures), ("/anomalies", learned.anomalies)):
+        groups[name] = _table(ledger.sites, taught=ledger.taught, products=ledger.products)
     for i, state in enumerate(states):
         arrays = state.experience.to_arrays().items()
         groups[f"/filter_{i}"] = xr.Dataset({k: (_dims(k, v.ndim), v) for k, v in arrays})
@@ -201,7 +202,8 @@ def write_restart(
 def _latest_frames(job: Job, states: Sequence[State], last: int) -> xr.Dataset:
     gridded, history = job.gridded, torch.stack([state.history for state in states], 1)
     steps = np.arange(last + 1 - history.shape[2], last + 1)
-    values = job.climatology.decode(history, torch.tensor(gridded.clock.phase(steps))).numpy()
+    phase = np.stack([job.phase(steps, trajectory) for trajectory in range(len(states))])
+    values = job.climatology.decode(history, torch.tensor(phase)).numpy()
     ds = label_ensemble(values, gridded, members=job.options.members, steps=steps, provenance={})
     placing = {*gridded.variables, *ds[gridded.variables[0]].coords, *gridded.position_names}
     ds = ds.drop_vars(set(ds.variables) - placing).drop_encoding()

@@ -24,7 +24,7 @@ def find_origin(
     Reading goes back from the period, and stops at the first `context` complete frames in a row.
     """
     if not context:
-        nothing = Origin(np.empty((1, 0, gridded.size)), np.empty((1, 0, 2)), cold=False)
+        nothing = Origin(np.empty((1, 0, gridded.size)), cold=False)
         return nothing, first, np.empty(0, int)
     earlier = usable[(usable < first) & (usable >= first - memory - context)]
     found: dict[int, np.ndarray] = {}
@@ -41,13 +41,11 @@ def find_origin(
                 complete.add(step)
             if complete.issuperset(history := range(step, step + context)):
                 stacked = np.stack([found[s] for s in history], 1)
-                origin = Origin(stacked, gridded.clock.phase(np.array(history))[None], cold=False)
-                return origin, history.stop, _from(found, history.stop)
+                return Origin(stacked, cold=False), history.stop, _from(found, history.stop)
 
     anchor = min(found, default=first - 1)
     frame = found.get(anchor, np.full((1, gridded.size), np.nan))
-    origin = Origin(frame[:, None], gridded.clock.phase(np.array([anchor]))[None], cold=True)
-    return origin, anchor + 1, _from(found, anchor + 1)
+    return Origin(frame[:, None], cold=True), anchor + 1, _from(found, anchor + 1)
 
 
 def _from(found: dict[int, np.ndarray], begin: int) -> np.ndarray:

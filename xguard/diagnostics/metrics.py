@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from xguard.labels.axes import Axes, as_dataset, find_axes
-from xguard.labels.clock import find_clock
+from xguard.labels.lattice import find_clock
 from xguard.labels.reference import laid_out_like
 
 __all__ = ["correlation", "high_correlation_time", "mse", "rmsd"]

@@ -32,8 +32,8 @@ def ensemble_array(
     trajectories: Sequence[Sequence[Segment]],
     streams: Sequence[Sequence[int]],
     chunks: Mapping[str, int],
-) -> tuple[da.Array, list[Delayed]]:
-    """Lazy samples (members, trajectories, steps, state), and the last `State` of each chain.
+) -> tuple[da.Array, list[list[Delayed]]]:
+    """Lazy samples (members, trajectories, steps, state), and each chain's `State` after each segment.
 
     Each trajectory is one or more segments of time, and `streams` holds its members' noise keys.
     `chunks` may size "realization", "trajectory" and "time". Coupled members share a task whatever
@@ -56,7 +56,7 @@ def ensemble_array(
 
     def blocks(chunk: slice, batch: list[int]) -> list[list[da.Array]]:
         keys = list(zip(*(streams[i][chunk] for i in batch), strict=True))
-        chains = []
+        chains, states = [], []
         for segments in zip(*(trajectories[i] for i in batch), strict=True):
             origin = Origin.together(
                 [origin.of_members(chunk) for origin, _ in segments], len(keys)
@@ -64,7 +64,8 @@ def ensemble_array(
             run = Run.together([run for _, run in segments])
             chain, state = _chain(shared, method, common, origin, run, keys, chunk, frames)
             chains += chain
-        last_states.append(state)
+            states.append(state)
+        last_states.append(states)
         return [[block] for block in chains]
 
     grid = [[blocks(chunk, b) for b in batches] for chunk in map(slice, edges[:-1], edges[1:])]

@@ -20,7 +20,7 @@ def measurement(
     """Each row is scaled by the climate's deviation there, so that units do not matter."""
     size = common.climatology.deviation.shape[1]
     frames = int(readings.operator.indices.max()) // size + 1
-    phases = phase - torch.arange(frames)[:, None] * torch.tensor(common.pace)
+    phases = phase[:, :2] - torch.arange(frames)[:, None] * torch.tensor(common.pace)
     mean = common.climatology.mean(phases).flatten().numpy()
     scale = common.climatology.scale(phases).flatten().numpy()
     entries, variables = readings.operator.tocoo(), size // cells
@@ -31,7 +31,10 @@ def measurement(
         return sums.reshape(-1, variables)
 
     offset, deviation = by_variable(mean), by_variable(scale)
-    unit, derived = deviation.sum(1), readings.quantity >= variables
+    functions = [i for i, quantity in enumerate(common.quantities) if quantity.function]
+    unit, derived = deviation.sum(1), np.isin(readings.quantity, functions)
+    if derived.any() and phase.shape[1] > 2:  # other readings come with the forced part removed
+        offset[derived] += by_variable(np.resize(phase[0, 2:].numpy(), len(mean)))[derived]
     if derived.any():
         normal = np.random.default_rng(0).standard_normal((CLIMATE_SAMPLES, 1, variables))
         climate = offset[derived] + normal * deviation[derived]
@@ -73,6 +76,7 @@ def measurement(
         unknown=tensor(np.where(missing, readings.quantity, -1), torch.long),
         shared=tensor(shared),
         link=link,
+        checks=tensor(np.column_stack([readings.number, readings.tolerance, unit]), torch.float64),
     )
 
 

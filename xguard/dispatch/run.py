@@ -9,6 +9,7 @@ from scipy import sparse
 
 from xguard.observations.quantities import Quantity
 from xguard.priors.climatology import Climatology
+from xguard.sampling.background import Scale
 from xguard.sampling.experience import Experience
 
 
@@ -17,7 +18,8 @@ class Readings:
     """Observations in order of `step`. A `variance` of NaN is left to the sampler to estimate.
 
     `quantity` is a number among `Common.quantities`. `station` is the row of `Common.error_root`
-    that correlates each error with others, or -1.
+    that correlates each error with others, or -1. `number` names each in the sampler's verdicts,
+    and `tolerance` multiplies the limit for a gross error.
     """
 
     step: np.ndarray
@@ -26,19 +28,26 @@ class Readings:
     value: np.ndarray
     variance: np.ndarray
     station: np.ndarray
+    number: np.ndarray
+    tolerance: np.ndarray
 
     def between(self, first: int, stop: int) -> "Readings":
         return self[slice(*np.searchsorted(self.step, [first, stop]))]
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Readings":
-        return Readings(
-            self.step[rows],
-            self.operator[rows],
-            self.quantity[rows],
-            self.value[rows],
-            self.variance[rows],
-            self.station[rows],
-        )
+        return Readings(**{name: values[rows] for name, values in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A background's anomalies count with `weight`, and then have the standard `deviation`.
+
+    Both are (state,). A weight of zero leaves the value unknown.
+    """
+
+    deviation: np.ndarray
+    weight: np.ndarray
+    scale: Scale
 
 
 @dataclass(frozen=True)
@@ -49,9 +58,9 @@ class Origin:
     """
 
     frames: np.ndarray
-    phase: np.ndarray
     cold: bool
     experience: Experience = field(default_factory=Experience)
+    phase: np.ndarray = field(default_factory=lambda: np.empty((1, 0, 2)))
 
     def of_members(self, members: slice) -> "Origin":
         return replace(self, frames=_of_members(self.frames, members))
@@ -71,22 +80,22 @@ class Run:
     """Consecutive `steps` of one trajectory; those before `first` only bridge a gap.
 
     `known` (1 or members, len(known_steps), state), which may be a dask array, holds values on
-    the grid. From `first` on they have the standard deviation `background` (state,), if given.
+    the grid. From `first` on they are a `background`, if that is given.
     """
 
     steps: np.ndarray
     times: np.ndarray  # (steps, cases): each step's name for the noise
-    phase: np.ndarray  # (steps, cases, 2)
+    phase: np.ndarray  # (steps, cases, 2), and after those two any response to forcing
     first: int
     known_steps: np.ndarray
     known: Any
     readings: Readings | None = None
-    background: np.ndarray | None = None
+    background: Doubt | None = None
 
     @staticmethod
     def together(runs: Sequence["Run"]) -> "Run":
         """Forecasts of one length as one run, with a case for each if their times differ."""
-        if all(run.first == runs[0].first for run in runs):
+        if all(run.first == runs[0].first for run in runs) and runs[0].phase.shape[2] == 2:
             return runs[0]
         times, phase = ([getattr(run, name) for run in runs] for name in ("times", "phase"))
         return replace(runs[0], times=np.concatenate(times, 1), phase=np.concatenate(phase, 1))

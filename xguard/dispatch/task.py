@@ -12,6 +12,7 @@ from xguard.dispatch.measuring import measurement
 from xguard.dispatch.run import Common, Origin, Run
 from xguard.priors.climatology import Climatology
 from xguard.priors.prior import Prior
+from xguard.sampling.background import Background
 from xguard.sampling.method import Method, State, Step
 from xguard.sampling.noise import Noise, Purpose
 
@@ -81,29 +82,37 @@ def _first_history(
     if not origin.cold:
         return frames.expand(len(noise.members), -1, -1)
     normal = noise.at(int(run.times[0, 0]), Purpose.START)
-    return prior.start(phase[:, 0].to(noise.device), normal, frames[:, 0])
+    return prior.start(phase[:, 0, :2].to(noise.device), normal, frames[:, 0])
 
 
 def _known(run: Run, row: int) -> np.ndarray | None:
     column = np.searchsorted(run.known_steps, run.steps[row])
     given = column < len(run.known_steps) and run.known_steps[column] == run.steps[row]
-    return run.known[:, column] if given and not np.isnan(run.known[:, column]).all() else None
+    if not given:
+        return None
+    values = run.known[:, column]
+    if run.background is not None and run.steps[row] >= run.first:
+        values = np.where(run.background.weight > 0, values, np.nan)
+    return None if np.isnan(values).all() else values
 
 
 def _step(run: Run, row: int, common: Common, prior: Prior, noise: Noise) -> Step:
     """What is given at one step, as anomalies."""
     phase, number = torch.tensor(run.phase_at(row, len(noise.members))), run.steps[row]
     climatology, device = common.climatology, noise.device
-    step = Step(int(run.times[row, 0]), phase.to(device), torch.tensor(common.pace).to(device))
+    pace = torch.tensor(common.pace).to(device)
+    step = Step(int(run.times[row, 0]), phase[:, :2].to(device), pace)
     if run.readings and len((readings := run.readings.between(number, number + 1)).step):
         observed = measurement(readings, common, phase, prior.geometry.cells, device)
         step = replace(step, observed=observed)
     if (values := _known(run, row)) is not None:
-        step = replace(step, known=climatology.encode(torch.tensor(values), phase).to(device))
-        if run.background is not None and number >= run.first:
-            scale = climatology.scale(phase)[0]
-            background = torch.where(scale > 0, torch.tensor(run.background) / scale, 0)
-            step = replace(step, background=background.float().to(device))
+        known = climatology.encode(torch.tensor(values), phase)
+        if (doubt := run.background) is not None and number >= run.first:
+            scale, weight = climatology.scale(phase)[0], torch.tensor(doubt.weight).float()
+            known = known - (1 - weight) * known.mean(0)
+            deviation = torch.where(scale > 0, torch.tensor(doubt.deviation) / scale, 0)
+            step = replace(step, background=Background(deviation.float().to(device), doubt.scale))
+        step = replace(step, known=known.to(device))
     return step
 
 
@@ -113,5 +122,5 @@ def _decode(frame: Tensor, run: Run, row: int, climatology: Climatology) -> np.n
         return values
     exact = ~np.isnan(known) & climatology.domain.numpy()
     if run.background is not None:
-        exact &= run.background == 0
+        exact &= run.background.deviation == 0
     return np.where(exact, known, values)  # what was given comes back to the last bit

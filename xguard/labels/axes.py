@@ -14,7 +14,10 @@ NAMES = {
     "time": ("time", "valid_time", "date", "datetime", "timestamp", "times", "t"),
     "latitude": ("lat", "latitude", "lats", "nav_lat", "xlat"),
     "longitude": ("lon", "longitude", "long", "lons", "nav_lon", "xlong"),
-    "vertical": ("depth", "height", "altitude", "alt", "elevation", "level", "lev", "plev"),
+    "vertical": (
+        *("depth", "deph", "level", "lev", "plev", "pressure_level", "isobaricinhpa", "z"),
+        *("pres", "pressure", "height", "altitude", "alt", "elevation", "elev"),
+    ),
 }
 
 
@@ -43,8 +46,19 @@ def find(ds: xr.Dataset, role: str) -> Hashable | None:
         candidates += ds.cf.axes.get("T", []) + [v for v in ds.variables if holds_dates(ds[v])]
     bounds = bounds_names(ds)
     candidates = [v for v in candidates if v not in bounds]
-    # A dimension's own coordinate first, and a scalar last.
-    return min(candidates, key=lambda v: (v not in ds.dims, ds[v].ndim == 0), default=None)
+
+    def rank(name: Hashable) -> tuple[bool, ...]:
+        """Valid time before GRIB's start time, then a dimension's own coordinate; a scalar last."""
+        variable = ds.variables[name]
+        start = variable.attrs.get("standard_name") == "forecast_reference_time"
+        return variable.ndim == 0, start, name not in ds.dims
+
+    return min(candidates, key=rank, default=None)
+
+
+def is_vertical(variable: xr.DataArray) -> bool:
+    marked = "positive" in variable.attrs or variable.attrs.get("axis") == "Z"
+    return marked or str(variable.name).lower() in NAMES["vertical"]
 
 
 def bounds_of(variable: xr.DataArray | xr.Variable) -> Hashable | None:
@@ -80,6 +94,7 @@ class Axes:
     member: Hashable | None
     trajectory: Hashable | None
     space: tuple[Hashable, ...]  # in the dataset's order
+    level: Hashable | None  # the vertical one, if there are three
     variables: tuple[Hashable, ...]  # the state, sorted by name
     left_out: tuple[Hashable, ...]  # these change with time but are not fields on the grid
 
@@ -109,18 +124,21 @@ def find_axes(ds: xr.Dataset) -> Axes:
     }
     space = max(fields.values(), key=len, default=())
     extended = [d for d in space if ds.sizes[d] > 1]
-    if len(extended) not in (1, 2):
+    level = next((d for d in extended if is_vertical(ds[d])), None) if len(extended) == 3 else None
+    if len(extended) - (level is not None) not in (1, 2):
         raise ValueError(
-            f"Expected numeric variables on {time_dim!r} and one or two space dimensions, but "
-            f"found the variables {listed(fields)} on the space dimensions {listed(extended)}. "
-            "Select one level with .sel(), or name an ensemble dimension 'realization' and "
-            "independent cases 'trajectory'."
+            f"Expected numeric variables on {time_dim!r} and one or two space dimensions, or two "
+            f"and a vertical one, but found the variables {listed(fields)} on the space dimensions "
+            f"{listed(extended)}. Name levels 'level', an ensemble dimension 'realization' and "
+            "independent cases 'trajectory', or select from the others with .sel()."
         )
-    if other := [v for v, dims in fields.items() if len(dims) > 1 and set(dims) != set(space)]:
+    surface = set(extended) - {level}
+    on_grid = {v for v, dims in fields.items() if surface <= set(dims) <= set(space)}
+    if other := [v for v, dims in fields.items() if len(dims) > 1 and v not in on_grid]:
         raise ValueError(
             f"The variables {listed(other)} are not on the dimensions {listed(space)} as the rest "
             "are. Select variables on one grid, as in ds[['tas', 'psl']]."
         )
-    variables = sorted((v for v, dims in fields.items() if set(dims) == set(space)), key=str)
+    variables = sorted(on_grid, key=str)
     left_out = tuple(v for v in varying if v not in variables)
-    return Axes(time, time_dim, member, trajectory, space, tuple(variables), left_out)
+    return Axes(time, time_dim, member, trajectory, space, level, tuple(variables), left_out)

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from xguard.labels.axes import Axes, find, listed
+from xguard.labels.rotated import unrotated
 
 TOLERANCE = 5e-3  # of a cell; labels stored as float32 differ by less
 
@@ -86,11 +87,15 @@ class Grid:
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """A dataset's grid: its `dims` in canonical order, each sorted by `order`."""
+    """A dataset's grid: its `dims` in canonical order, each sorted by `order`.
+
+    `inverse` gives the canonical position of each label. A longitude may be there twice.
+    """
 
     grid: Grid
     dims: tuple[Hashable, ...]
     order: tuple[np.ndarray, ...]
+    inverse: tuple[np.ndarray, ...]
 
     def wrapping(self, periodic: Hashable | Sequence[Hashable]) -> Grid:
         """The grid, with these dimensions also periodic."""
@@ -110,7 +115,7 @@ def unit_vectors(lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
 
 
 def place(ds: xr.Dataset, axes: Axes) -> Placement:
-    extended = [d for d in axes.space if ds.sizes[d] > 1]
+    extended = [d for d in axes.space if ds.sizes[d] > 1 and d != axes.level]
     lat, lon = find(ds, "latitude"), find(ds, "longitude")
     roles = {
         ds[name].dims[0]: (role, name)
@@ -121,7 +126,7 @@ def place(ds: xr.Dataset, axes: Axes) -> Placement:
         roles = {}  # both lie along one dimension, as on a transect
     named = sorted(((*roles.get(d, (str(d), d)), d) for d in extended), key=lambda item: item[0])
 
-    coordinates, orders, periodic = [], [], []
+    coordinates, orders, inverses, periodic = [], [], [], []
     for role, name, _ in named:
         values = ds[name].values
         if values.dtype.kind not in "fiu" or not np.isfinite(values).all():
@@ -129,33 +134,48 @@ def place(ds: xr.Dataset, axes: Axes) -> Placement:
                 f"The space coordinate {name!r} holds {values[:3].tolist()}..., not finite "
                 "numbers. Call xguard on the gridded record, and pass stations as observations."
             )
+        if len(np.unique(values)) < len(values):
+            raise ValueError(
+                f"The coordinate {name!r} holds one place twice. Drop the repeat, as with "
+                f"ds.drop_duplicates({name!r})."
+            )
         values, wraps = values.astype(float), False
         if role == "lon":
             values, wraps = _from_western_edge(values)
-        order = np.argsort(values)
-        if not (np.diff(values[order]) > 0).all():
-            raise ValueError(
-                f"The coordinate {name!r} holds one place twice, as with longitudes 0 and 360. "
-                "Drop the repeat with .isel()."
-            )
-        coordinates.append(values[order])
+        ascending, order, inverse = np.unique(values, return_index=True, return_inverse=True)
+        coordinates.append(ascending)
+        inverses.append(inverse)
         orders.append(order)
         periodic.append(wraps)
 
     dims, positions = tuple(d for _, _, d in named), None
-    if lat is not None and lon is not None:
-        both = [part.squeeze(drop=True) for part in xr.broadcast(ds[lat], ds[lon])]
+    given = unrotated(ds) if lat is None or lon is None else [ds[lat], ds[lon]]
+    if given:
+        both = [part.squeeze(drop=True) for part in xr.broadcast(*given)]
         if set(both[0].dims) == set(dims):
             positions = np.stack([p.transpose(*dims).values[np.ix_(*orders)] for p in both])
             positions = positions.astype(float) if np.isfinite(positions).all() else None
     grid = Grid(tuple(role for role, _, _ in named), tuple(coordinates), tuple(periodic), positions)
-    return Placement(grid, dims, tuple(orders))
+    if grid.curvilinear:
+        grid = replace(grid, periodic=(_closes(grid, 0), _closes(grid, 1)))
+    return Placement(grid, dims, tuple(orders), tuple(inverses))
+
+
+def _closes(grid: Grid, axis: int) -> bool:
+    """Whether the last cells along `axis` are as near the first as neighbours are."""
+    mesh = np.moveaxis(grid.points().reshape(*grid.shape, 3), axis, 0)
+    seam, step = (np.linalg.norm(mesh[0] - mesh[i], axis=-1).mean() for i in (-1, 1))
+    return len(mesh) > 3 and bool(0.5 * step < seam < 1.5 * step)
 
 
 def _from_western_edge(longitudes: np.ndarray) -> tuple[np.ndarray, bool]:
     """Longitudes that ascend without a jump once sorted, and whether they circle the globe."""
     wrapped = ((longitudes + 1e-4) % 360 - 1e-4).round(9)  # a rounded zero is not 359.99999
-    ascending = np.sort(wrapped)
+    for again in np.flatnonzero(longitudes > longitudes.min() + 360 - 1e-4):  # as with 0 and 360
+        twin = np.abs(longitudes - (longitudes[again] - 360)).argmin()
+        if abs(longitudes[twin] + 360 - longitudes[again]) < 1e-4:
+            wrapped[again] = wrapped[twin]
+    ascending = np.unique(wrapped)
     gaps = np.diff(ascending, prepend=ascending[-1] - 360)
     if gaps.max() < 1.5 * np.median(gaps) and len(gaps) > 2:
         return wrapped, True

@@ -1,16 +1,22 @@
 """A gridded dataset, read as flat states in canonical order."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from xguard.labels.axes import UNNAMED, as_dataset, bounds_of, find, find_axes, listed, time_method
-from xguard.labels.clock import DAY, calendar_of, find_clock, to_numbers
+from xguard.labels.calendars import DAY, calendar_of, to_numbers
 from xguard.labels.grid import place
+from xguard.labels.lattice import find_clock
+from xguard.labels.months import MonthClock
 from xguard.labels.signature import Signature
 from xguard.labels.units import conversion
+from xguard.labels.variables import is_rain
+from xguard.labels.vertical import Vertical
+
+UNMASKED_FILL = 9e36  # NetCDF's default for floats that were never written
 
 
 class Gridded:
@@ -18,6 +24,9 @@ class Gridded:
 
     Frames are named by their index on `clock`; `steps` holds those that exist, ascending.
     Without a signature, `step` is the time step that the data must have, if any.
+
+    A state is a row of channels, each a field on the grid: one for each level of each variable.
+    `channels` holds each variable's. The variables named in `forcing` are no part of it.
     """
 
     def __init__(
@@ -25,21 +34,36 @@ class Gridded:
         data: xr.Dataset | xr.DataArray,
         signature: Signature | None = None,
         step: float | None = None,
+        forcing: Collection[Hashable] = (),
     ) -> None:
         self.original = data
-        self.ds = as_dataset(data)
+        forcing = signature.forcing if signature else forcing
+        self.ds = as_dataset(data).drop_vars(forcing, errors="ignore")
         self.axes = find_axes(self.ds)
         self.placement = place(self.ds, self.axes)
         self.grid = self.placement.grid
         self.variables = self.axes.variables
+        self._level_order, heights = np.zeros(1, int), np.zeros(1)
+        if self.axes.level:
+            heights = Vertical.of(self.ds[self.axes.level]).values
+            heights, self._level_order = np.unique(heights, return_index=True)
+            if len(heights) < self.ds.sizes[self.axes.level] or np.isnan(heights).any():
+                raise ValueError(
+                    f"The levels {self.axes.level!r} repeat or are missing. Drop those."
+                )
+        layered = [v for v in self.variables if self.axes.level in self.ds[v].dims]
+        self.levels = {str(variable): heights.tolist() for variable in layered}
+        counts = [len(heights) if v in layered else 1 for v in self.variables]
+        self.channels = [range(sum(counts[:i]), sum(counts[: i + 1])) for i in range(len(counts))]
+        self.variable_of = np.repeat(np.arange(len(counts)), counts)  # for each channel
         labels = self.ds[self.axes.time].values
         if signature:
             self._require_same_kind(signature, labels)
             self.grid = signature.grid
-        self.clock, index = find_clock(labels, signature.step if signature else step)
+        self.clock, index = find_clock(labels, signature.step if signature else step, self.edges)
         self._rows = np.argsort(index)
         self.steps = index[self._rows]
-        self.size = len(self.variables) * self.grid.cells
+        self.size = len(self.variable_of) * self.grid.cells
 
     def _require_same_kind(self, signature: Signature, labels: np.ndarray) -> None:
         names, known = [str(v) for v in self.variables], list(signature.variables)
@@ -49,6 +73,13 @@ class Gridded:
                 "Select or rename them to match, or fit a model on these."
             )
         self.grid.require_same(signature.grid)
+        own, theirs = (np.array([*levels.values()]) for levels in (self.levels, signature.levels))
+        if own.shape != theirs.shape or not np.allclose(own, theirs, rtol=1e-5):
+            raise ValueError(
+                f"The data's levels ({own.shape[-1]} for {listed(self.levels)}) are not the "
+                f"model's ({theirs.shape[-1]} for {listed(signature.levels)}). Interpolate to "
+                "those, or fit a model on these."
+            )
         if labels.size and (calendar_of(labels) is None) != (signature.calendar is None):
             kinds = ["plain numbers", "dates"][:: 1 if signature.calendar else -1]
             raise ValueError(
@@ -68,12 +99,34 @@ class Gridded:
                 self.variables, signature.variables.items(), strict=True
             )
         ]
-        return np.repeat(np.transpose(pairs), self.grid.cells, 1)
+        return np.repeat(np.transpose(pairs)[:, self.variable_of], self.grid.cells, 1)
+
+    @property
+    def level_labels(self) -> xr.DataArray:
+        """In the order of a variable's channels."""
+        return self.ds[self.axes.level][self._level_order]
+
+    @property
+    def level_inverse(self) -> np.ndarray:
+        """The channel, within a variable, of each of the dataset's levels."""
+        return np.argsort(self._level_order)
+
+    @property
+    def edges(self) -> np.ndarray | None:
+        """The bounds of the dataset's first time."""
+        bounds = bounds_of(self.ds[self.axes.time])
+        if bounds not in self.ds.variables or not self.ds[bounds].size:
+            return None
+        return self.ds[bounds].isel({self.axes.time_dim: 0}).values
 
     @property
     def position_names(self) -> list[Hashable]:
         found = (find(self.ds, role) for role in ("latitude", "longitude"))
         return [name for name in found if name is not None]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.result_type(np.float32, *(self.ds[v].dtype for v in self.variables))
 
     @property
     def lazy(self) -> bool:
@@ -94,14 +147,20 @@ class Gridded:
         """The dataset's own labels of `steps`, which must exist."""
         return self.ds[self.axes.time].values[self._rows[np.searchsorted(self.steps, steps)]]
 
+    def time_method(self, variable: Hashable) -> str | None:
+        """What a frame is over its step, such as "mean". None if the dataset does not say."""
+        method = time_method(self.ds[variable].attrs)
+        if method is None and is_rain(self.ds[variable]):
+            return "sum"
+        return method or ("mean" if isinstance(self.clock, MonthClock) else None)
+
     def interval_centre(self, variable: Hashable) -> float:
         """Steps from a frame's label to the middle of the time that it stands for."""
-        if time_method(self.ds[variable].attrs) in (None, "point"):
+        if self.time_method(variable) in (None, "point") or isinstance(self.clock, MonthClock):
             return 0.0
-        time = self.ds[self.axes.time]
-        if (bounds := bounds_of(time)) in self.ds.variables:
-            edges = to_numbers(self.ds[bounds].isel({self.axes.time_dim: 0}).values)
-            return float(edges.mean() - to_numbers(time.values[:1])[0]) / self.clock.step
+        if self.edges is not None:
+            label = to_numbers(self.ds[self.axes.time].values[:1])[0]
+            return float(to_numbers(self.edges).mean() - label) / self.clock.step
         whole_days = self.clock.step % DAY == 0 and self.clock.origin % DAY == 0
         return 0.5 if self.clock.calendar and whole_days else 0.0
 
@@ -115,7 +174,7 @@ class Gridded:
         chosen: dict[Hashable, Any] = {
             axes.time_dim: slice(rows[0], rows[-1] + 1) if contiguous else rows,
             axes.trajectory: trajectory,
-            **{d: 0 for d in axes.space if d not in self.placement.dims},
+            **{d: 0 for d in axes.space if d not in (*self.placement.dims, axes.level)},
         }
         members = 1 if self.members is None or member is not None else len(self.members)
         if member is not None:
@@ -124,13 +183,30 @@ class Gridded:
         for name in self.variables:
             field = self.ds[name].variable.isel(chosen, missing_dims="ignore")
             field = field if field.chunks else field.compute()
-            dims = (axes.member or "realization", axes.time_dim, *self.placement.dims)
-            sizes = (members, len(rows), *self.grid.shape)
-            values = field.set_dims(dict(zip(dims, sizes, strict=True))).transpose(*dims).data
-            for axis, order in enumerate(self.placement.order):
-                if (np.diff(order) != 1).any():
-                    values = values[(slice(None),) * (2 + axis) + (order,)]
-            values = values.reshape(members, len(rows), self.grid.cells)
-            blocks.append(values.astype(np.result_type(values.dtype, np.float32)))
+            sizes = {axes.member or "realization": members, axes.time_dim: len(rows)}
+            blocks.append(self._flat(field, sizes))
         states = np.concatenate(blocks, 2)
-        return np.where(np.isinf(states), np.nan, states)
+        return np.where(abs(states) < UNMASKED_FILL, states, np.nan)
+
+    def static(self, name: Hashable) -> np.ndarray:
+        """A field that does not change, as (cells,)."""
+        field = self.ds[name].variable.compute().squeeze()
+        if not field.dims or set(field.dims) - set(self.placement.dims):
+            raise ValueError(
+                f"{name!r} is on {listed(field.dims)}, and the grid on "
+                f"{listed(self.placement.dims)}. Give it as one field on the grid."
+            )
+        return self._flat(field, {})
+
+    def _flat(self, field: xr.Variable, leading: dict[Hashable, int]) -> Any:
+        """As (*leading, channels * cells), in canonical order."""
+        orders = dict(zip(self.placement.dims, self.placement.order, strict=True))
+        if self.axes.level in field.dims:
+            orders = {self.axes.level: self._level_order} | orders
+        sizes = leading | {dim: self.ds.sizes[dim] for dim in orders}
+        values = field.set_dims(sizes).transpose(*sizes).data
+        for axis, order in enumerate(orders.values(), len(leading)):
+            if not np.array_equal(order, np.arange(values.shape[axis])):
+                values = values[(slice(None),) * axis + (order,)]
+        values = values.reshape(*leading.values(), int(np.prod(values.shape[len(leading) :])))
+        return values.astype(np.result_type(values.dtype, np.float32))

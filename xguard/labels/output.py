@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xguard.labels.axes import MEMBER_DIMS, bounds_of
-from xguard.labels.clock import TOLERANCE, to_labels, to_numbers
+from xguard.labels.axes import MEMBER_DIMS, bounds_of, holds_dates
+from xguard.labels.calendars import to_labels, to_numbers
+from xguard.labels.clock import TOLERANCE
 from xguard.labels.gridded import Gridded
+from xguard.labels.months import MonthClock
 
 PROVENANCE_PREFIX = "xguard_"
 # True of the input's values or its file, and false or harmful for new ones.
@@ -46,12 +48,17 @@ def label_ensemble(
 
     leading = ("realization", "trajectory", axes.time_dim)
     for name in (v for v in ds.data_vars if v in gridded.variables):
-        first = gridded.variables.index(name) * gridded.grid.cells
-        values = samples[..., first : first + gridded.grid.cells]
-        values = values.reshape(*samples.shape[:3], *gridded.grid.shape)
-        field = xr.Variable((*leading, *placement.dims), values)
-        for dim, order in zip(placement.dims, placement.order, strict=True):
-            field = field.isel({dim: _inverse(order)})
+        channels, grid = gridded.channels[gridded.variables.index(name)], gridded.grid
+        values = samples[..., channels.start * grid.cells : channels.stop * grid.cells]
+        inverses, shape = dict(zip(placement.dims, placement.inverse, strict=True)), grid.shape
+        if axes.level in ds[name].dims:
+            inverses, shape = (
+                {axes.level: gridded.level_inverse} | inverses,
+                (len(channels), *shape),
+            )
+        field = xr.Variable((*leading, *inverses), values.reshape(*samples.shape[:3], *shape))
+        for dim, inverse in inverses.items():
+            field = field.isel({dim: _as_slice(inverse)})
         if axes.trajectory is None:
             field = field.isel(trajectory=0)
         space = [d for d in ds[name].dims if d in axes.space]
@@ -96,9 +103,17 @@ def _fresh(attrs: Mapping[Hashable, Any]) -> dict[Any, Any]:
     return {key: value for key, value in attrs.items() if key not in stale}
 
 
-def _inverse(order: np.ndarray) -> slice | np.ndarray:
-    steps = set(np.diff(order).tolist())
-    return slice(None, None, steps.pop()) if steps in ({1}, {-1}) else np.argsort(order)
+def _as_slice(index: np.ndarray) -> slice | np.ndarray:
+    steps = set(np.diff(index).tolist())
+    return slice(None, None, steps.pop()) if steps in ({1}, {-1}) else index
+
+
+def _in_step_with(time: xr.DataArray, ds: xr.Dataset) -> dict[Hashable, xr.DataArray]:
+    """Other times that keep their distance from `time`, as GRIB's start time or lead does."""
+    others = set(ds.coords) - {time.name, *FORECAST_COORDINATES}
+    timed = (ds[name] for name in others if holds_dates(ds[name]) or ds[name].dtype.kind == "m")
+    along = (other for other in timed if other.dims == time.dims)
+    return {t.name: t for t in along if not np.ptp(to_numbers(t.values) - to_numbers(time.values))}
 
 
 def _with_time(
@@ -117,24 +132,32 @@ def _with_time(
             nearest = np.searchsorted(steps, position - TOLERANCE).clip(max=len(steps) - 1)
             same = np.abs(steps[nearest] - position) < TOLERANCE / 10
             labels[nearest[same]] = given[same]
+    if isinstance(clock, MonthClock):  # whose labels may follow no simple rule
+        own = np.isin(steps, gridded.steps)
+        labels[own] = gridded.labels(steps[own])
     steps, labels = steps[repeats], labels[repeats]
     attrs = {k: v for k, v in _fresh(source.attrs).items() if k != "bounds"}
     result = result.assign_coords({axes.time: (axes.time_dim, labels, attrs)})
 
+    later = steps - round(clock.index_of(source.values[:1])[0])
+    for name, other in _in_step_with(source, ds).items():
+        values = clock.moved(other.values[:1], later)[:, 0]
+        result = result.assign_coords({name: (axes.time_dim, values, _fresh(other.attrs))})
+
     if (bounds := bounds_of(source)) in ds.variables:
         edges = ds[bounds].isel({axes.time_dim: 0})
-        offsets = to_numbers(edges.values) - to_numbers(source.values[:1])
-        values = to_labels(clock.numbers(steps)[:, None] + offsets, edges.values)
+        values = clock.moved(edges.values, later)
         result = result.assign_coords({bounds: ((axes.time_dim, *edges.dims), values)})
         result[axes.time].attrs["bounds"] = bounds
         if clock.calendar:  # without units of its own, a time's bounds would be given other ones
             result[axes.time].encoding = {"units": "seconds since 1970-01-01", "dtype": "float64"}
 
     if reference is not None:
-        period = _periods(gridded, steps - reference)
-        start = clock.labels(np.array([reference]))[0]
+        period, start = _periods(gridded, steps - reference), gridded.labels(np.array([reference]))
+        if isinstance(clock, MonthClock):
+            period = to_labels(to_numbers(labels) - to_numbers(start), period)
         for name, dims, data in zip(
-            FORECAST_COORDINATES, ((axes.time_dim,), ()), (period, start), strict=True
+            FORECAST_COORDINATES, ((axes.time_dim,), ()), (period, start[0]), strict=True
         ):
             result = result.assign_coords({name: (dims, data, {"standard_name": name})})
     return result

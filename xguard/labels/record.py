@@ -1,22 +1,29 @@
 """A gridded dataset as a training record: blocks of time, read on demand."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, product
+from typing import TypeAlias
 
 import numpy as np
 import torch
 
-from xguard.labels.clock import DAY
+from xguard.labels.axes import listed
+from xguard.labels.calendars import DAY
+from xguard.labels.forcing import Forcing
 from xguard.labels.grid import Grid
 from xguard.labels.gridded import Gridded
 from xguard.labels.signature import Signature, day_of_year
+from xguard.labels.variables import limits_of
 from xguard.priors.frames import MEMORY_LIMIT, Frames
 from xguard.priors.gaussian import Layout
 
 BLOCKS = 24  # in a short record, so that folds and held-out blocks are spread through it
 LONGEST_BLOCK = 160  # frames
 READ_LIMIT = 2**22  # values read at once
+MOST_CHANNELS = 96  # variables times levels; each is regressed on all the others
+
+Bounds: TypeAlias = Mapping[Hashable, tuple[float | None, float | None]]
 
 
 @dataclass(frozen=True)
@@ -29,8 +36,15 @@ class Block:
 class GriddedRecord:
     """The frames of `gridded` at `steps`. Members count as further trajectories."""
 
-    def __init__(self, gridded: Gridded, grid: Grid, steps: np.ndarray) -> None:
-        self.gridded, self.grid, self.steps = gridded, grid, steps
+    def __init__(
+        self, gridded: Gridded, grid: Grid, steps: np.ndarray, forcing: Forcing | None = None
+    ) -> None:
+        if len(gridded.variable_of) > MOST_CHANNELS:
+            raise ValueError(
+                f"The record has {len(gridded.variable_of)} fields, counting each level of each "
+                f"variable, and a prior takes {MOST_CHANNELS}. Select fewer."
+            )
+        self.gridded, self.grid, self.steps, self.forcing = gridded, grid, steps, forcing
         self.state_size = gridded.size
         members = [None] if gridded.members is None else range(len(gridded.members))
         self.cases = list(product(range(len(gridded.trajectories)), members))
@@ -49,28 +63,45 @@ class GriddedRecord:
         numbers = np.repeat(blocks, [self.block_lengths[b] for b in blocks])
         steps = np.concatenate([self.blocks[b].steps for b in blocks])
         values, row = np.empty((len(steps), self.state_size), np.float32), 0
+        drivers = []
         for case, group in groupby(blocks, lambda b: b // self._pieces):
             wanted = np.concatenate([self.blocks[b].steps for b in group])
             for part in np.array_split(wanted, 1 + len(wanted) * self.state_size // READ_LIMIT):
                 values[row : row + len(part)] = self.gridded.states(part, *self.cases[case])[0]
                 row += len(part)
+            if self.forcing:
+                drivers.append(self.forcing.drivers(wanted, self.cases[case][0], wanted))
         for step, frame in zip(steps.tolist(), values, strict=True):
             if self._empty.get(step, True):
                 self._empty[step] = bool(np.isnan(frame).all())
         stride = self.steps[-1] - self.steps[0] + 2  # leaves a gap between trajectories
         position = steps + stride * (numbers // self._pieces)
         arrays = (values, self.gridded.clock.phase(steps), position, numbers)
-        return Frames(*map(torch.from_numpy, arrays))
+        forced = torch.from_numpy(np.concatenate(drivers)) if drivers else None
+        return Frames(*map(torch.from_numpy, arrays)).replacing(drivers=forced)
 
-    def layout(self) -> Layout:
+    def layout(self, bounds: Bounds | None = None, static: Sequence[Hashable] = ()) -> Layout:
+        gridded, bounds = self.gridded, bounds or {}
+        if not isinstance(bounds, Mapping) or set(bounds) - set(gridded.variables):
+            raise ValueError(
+                f"bounds={bounds!r}: give (lower, upper) for some of {listed(gridded.variables)}, "
+                "with None for no limit."
+            )
+        limits = [
+            limits_of(gridded.ds[name], channels, bounds.get(name))
+            for name, channels in zip(gridded.variables, gridded.channels, strict=True)
+        ]
+        fields = [gridded.static(name) for name in static]
         clock, line = self.gridded.clock, len(self.grid.shape) == 1
         dated = clock.calendar is not None
         return Layout(
             shape=(1 if line else self.grid.shape[0], self.grid.shape[-1]),
             periodic=(not line and self.grid.periodic[0], self.grid.periodic[-1]),
             points=torch.from_numpy(self.grid.points()).float(),
-            annual=dated and clock.step < 50 * DAY,
+            annual=dated and clock.step < 200 * DAY,
             daily=min(2, int(DAY / clock.step) // 2) if dated else 0,
+            limits=limits,
+            static=torch.tensor(np.stack(fields)).double() if fields else None,
         )
 
     def signature(self) -> Signature:
@@ -84,4 +115,6 @@ class GriddedRecord:
             clock.calendar,
             (clock.text(steps[0]), clock.text(steps[-1])),
             tuple(np.unique(day_of_year(clock, steps)).tolist()),
+            gridded.levels,
+            dict(self.forcing.units) if self.forcing else {},
         )

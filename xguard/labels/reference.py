@@ -6,7 +6,8 @@ import numpy as np
 import xarray as xr
 
 from xguard.labels.axes import Axes, find_axes, listed
-from xguard.labels.clock import TOLERANCE, calendar_of, to_numbers
+from xguard.labels.calendars import calendar_of, to_numbers
+from xguard.labels.clock import TOLERANCE
 from xguard.labels.grid import place
 from xguard.labels.units import conversion
 
@@ -24,13 +25,15 @@ def laid_out_like(ds: xr.Dataset, axes: Axes, truth: xr.Dataset) -> dict[Hashabl
         )
 
     rows = {
-        dim: their_order[np.argsort(order)]
-        for dim, order, their_order in zip(there.dims, here.order, there.order, strict=True)
+        dim: order[inverse]
+        for dim, inverse, order in zip(there.dims, here.inverse, there.order, strict=True)
     }
     rows[theirs.time_dim] = _rows_at(ds[axes.time].values, truth[theirs.time].values)
-    truth = truth.isel(rows).squeeze([dim for dim in theirs.space if dim not in rows], drop=True)
+    single = [dim for dim in theirs.space if dim not in (*rows, theirs.level)]
+    truth = truth.isel(rows).squeeze(single, drop=True)
     names = dict(zip(rows, (*here.dims, axes.time_dim), strict=True))
-    for own, their in (("trajectory", theirs.trajectory), (axes.member, theirs.member)):
+    labelled = ("trajectory", theirs.trajectory), (axes.member, theirs.member)
+    for own, their in (*labelled, (axes.level, theirs.level)):
         if own and their and (own in ds.dims or own in ds.coords):
             if not np.isin(ds[own], truth[their]).all():
                 raise ValueError(f"The truth lacks some labels of {own!r}. Select those of both.")
@@ -41,7 +44,7 @@ def laid_out_like(ds: xr.Dataset, axes: Axes, truth: xr.Dataset) -> dict[Hashabl
         source, target = (part[name].attrs.get("units") for part in (truth, ds))
         factor, offset = conversion(source, target, f"The truth's {name!r}")
         bare = xr.DataArray(truth[name].data, dims=[names.get(d, d) for d in truth[name].dims])
-        flat = [dim for dim in axes.space if dim not in bare.dims]
+        flat = [dim for dim in axes.space if dim not in (*bare.dims, axes.level)]
         fields[name] = (factor * bare.astype(float) + offset).expand_dims(flat)
     return fields
 

@@ -38,5 +38,6 @@ class Reflection:
                 "image is not on the grid. Leave this symmetry out."
             )
         source = np.flip(np.arange(gridded.size).reshape(-1, *grid.shape), 1 + axis).flatten()
-        sign = np.repeat([-1.0 if name in odd else 1.0 for name in gridded.variables], grid.cells)
+        signs = np.array([-1.0 if name in odd else 1.0 for name in gridded.variables])
+        sign = signs[gridded.variable_of].repeat(grid.cells)
         return Mirror(torch.from_numpy(source), torch.from_numpy(sign))

@@ -1,13 +1,14 @@
 """What a model knows of the record it was fitted to, and so which data it accepts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from xguard.labels.clock import DAY, Clock
+from xguard.labels.calendars import DAY
+from xguard.labels.clock import Clock
 from xguard.labels.grid import Grid
 
 SEASON_MARGIN = 20  # days beyond the seasons seen in which a model is still used
@@ -16,7 +17,11 @@ MONTH_DAYS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    """`variables` maps names to units; `days` are the days of the year that the record had."""
+    """`variables` maps names to units; `days` are the days of the year that the record had.
+
+    `levels` holds the `Vertical` values of each variable that has several. `forcing` maps the
+    forcings that vary in time to their units.
+    """
 
     grid: Grid
     variables: dict[str, str | None]
@@ -24,6 +29,8 @@ class Signature:
     calendar: str | None
     period: tuple[str, str]
     days: tuple[int, ...]
+    levels: dict[str, list[float]] = field(default_factory=dict)
+    forcing: dict[str, str | None] = field(default_factory=dict)
 
     def days_from_known(self, clock: Clock, index: np.ndarray) -> np.ndarray:
         """How far each step lies outside the seasons of the record; zero within them."""
@@ -56,7 +63,8 @@ class Signature:
             "period": self.period,
             "days": self.days,
         }
-        return header, arrays
+        optional = {"levels": self.levels, "forcing": self.forcing}
+        return header | {key: value for key, value in optional.items() if value}, arrays
 
     @classmethod
     def from_plain(cls, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Signature":
@@ -69,6 +77,8 @@ class Signature:
             header["calendar"],
             tuple(header["period"]),
             tuple(header["days"]),
+            header.get("levels", {}),
+            header.get("forcing", {}),
         )
 
 

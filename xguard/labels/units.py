@@ -1,21 +1,28 @@
 """Conversion between units, by UDUNITS."""
 
+import re
+
 from cf_units import Unit
 
 # Spellings that UDUNITS rejects, or reads as something else: "C" is a coulomb, "mb" a millibarn.
 ALIASES = {
-    "c": "degC",
-    "deg c": "degC",
-    "degrees c": "degC",
-    "degrees celsius": "degC",
-    "f": "degF",
-    "deg f": "degF",
-    "degrees f": "degF",
-    "deg k": "K",
     "mb": "hPa",
     "psu": "1e-3",
+    "pss-78": "1e-3",
     "gpm": "m",
+    "db": "dbar",
+    "kt": "knot",
+    "kts": "knot",
+    "kn": "knot",
+    "mph": "mile/hour",
+    "kph": "km/hour",
+    "(0 - 1)": "1",
+    "fraction": "1",
+    "m of water equivalent": "m",
 }
+TEMPERATURE = re.compile(r"(?:deg(?:rees?)?\.?|°|º)?[ _]?(c|f|k|cel[cs]ius|fahrenheit|kelvins?)")
+SCALES = {"c": "degC", "f": "degF", "k": "K"}
+WATER_DENSITY = "1000 kg m-3"
 
 
 def conversion(source: str | None, target: str | None, what: str) -> tuple[float, float]:
@@ -36,12 +43,28 @@ def conversion(source: str | None, target: str | None, what: str) -> tuple[float
         ) from error
 
 
-def is_temperature(units: str | None) -> bool:
+def converts(source: str | None, target: str | None) -> bool:
     try:
-        return _parse(units).is_convertible("K")
+        return _parse(source).is_convertible(_parse(target))
     except ValueError:
         return False
 
 
+def as_water(units: str | None) -> tuple[float, bool] | None:
+    """The factor to metres of water, or to metres a second, and whether it is the latter."""
+    for density in ("1", WATER_DENSITY):
+        for target, rate in (("m", False), ("m s-1", True)):
+            if converts(units, f"({target}) ({density})"):
+                return _parse(units).convert(1.0, Unit(target) * Unit(density)), rate
+    return None
+
+
+def is_temperature(units: str | None) -> bool:
+    return converts(units, "K")
+
+
 def _parse(units: str | None) -> Unit:
-    return Unit(ALIASES.get(str(units).strip().lower(), units))
+    text = str(units).strip()
+    if scale := TEMPERATURE.fullmatch(text.lower()):
+        return Unit(SCALES[scale[1][0]])
+    return Unit(ALIASES.get(text.lower(), text if units else None))

@@ -58,8 +58,8 @@ def averaging(
     """
     parts, numbers = [sparse.csr_array((0, gridded.size))], [np.empty(0, int)]
     for number, own in rows.groupby("variable").indices.items():
-        arguments = known[number].arguments.values()
-        each = [_in_space(rows.iloc[own], v, gridded.grid, domain) for v in arguments]
+        arguments, chosen = known[number].arguments.values(), rows.iloc[own]
+        each = [_in_depth(chosen, channels, gridded.grid, domain) for channels in arguments]
         whole = np.all([np.diff(matrix.indptr) > 0 for matrix in each], 0)
         parts.append(sparse.diags_array(whole.astype(float)) @ sum(each[1:], each[0]))
         numbers.append(own)
@@ -70,26 +70,42 @@ def averaging(
     return operator
 
 
-def _in_space(
-    rows: pd.DataFrame, variable: int, grid: Grid, domain: np.ndarray
+def _in_depth(
+    rows: pd.DataFrame, channels: range, grid: Grid, domain: np.ndarray
 ) -> sparse.csr_array:
-    def at(index: np.ndarray) -> sparse.csr_array:
-        return interpolation(index, np.full(len(index), variable), grid, domain)
+    """Linear between levels. Next to the sea floor, the nearer level will do alone."""
+    if len(channels) == 1:
+        return _in_space(rows, np.full(len(rows), channels.start), grid, domain)
+    layer = rows["layer"].to_numpy(float)
+    lower = np.minimum(layer.astype(int), len(channels) - 2)
+    both = [_in_space(rows, channels.start + lower + i, grid, domain) for i in (0, 1)]
+    weights = np.stack([lower + 1 - layer, layer - lower]) * [np.diff(m.indptr) > 0 for m in both]
+    weights /= np.where(weights.sum(0) >= 0.5, weights.sum(0), np.inf)
+    operator = sparse.diags_array(weights[0]) @ both[0] + sparse.diags_array(weights[1]) @ both[1]
+    operator.eliminate_zeros()
+    return operator
 
+
+def _in_space(
+    rows: pd.DataFrame, channel: np.ndarray, grid: Grid, domain: np.ndarray
+) -> sparse.csr_array:
     places, wide = rows[PLACE[: len(grid.shape)]].to_numpy(float), rows[SIZES].any(axis=1).values
     if not wide.any():
-        return at(places)
-    shapes, box = np.unique(rows.loc[wide, [*CORNER, *SIZES]], axis=0, return_inverse=True)
+        return interpolation(places, channel, grid, domain)
+    described = np.column_stack([rows.loc[wide, [*CORNER, *SIZES]], channel[wide]])
+    shapes, box = np.unique(described.astype(float), axis=0, return_inverse=True)
     owner, index, area = _samples(shapes, grid)
     inside = np.isfinite(index[:, 0])
     covered = np.bincount(owner, area * inside) >= LEAST_INSIDE * np.bincount(owner, area)
-    points, owner = at(index[inside]), owner[inside]
+    owner = owner[inside]
+    points = interpolation(index[inside], shapes[owner, -1].astype(int), grid, domain)
     area = area[inside] * (np.diff(points.indptr) > 0) * covered[owner]
     weights = area / np.maximum(np.bincount(owner, area, len(shapes)), 1e-300)[owner]
     means = sparse.csr_array((weights, (owner, np.arange(len(owner)))), (len(shapes), len(owner)))
     source = np.arange(len(rows))
     source[wide] = len(rows) + box.ravel()
-    operator = sparse.vstack([at(places), means @ points], format="csr")[source]
+    at_points = interpolation(places, channel, grid, domain)
+    operator = sparse.vstack([at_points, means @ points], format="csr")[source]
     operator.eliminate_zeros()
     return operator
 
@@ -112,7 +128,8 @@ def _samples(shapes: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray, np
 
 def _in_time(rows: pd.DataFrame, operator: sparse.csr_array) -> sparse.csr_array:
     """Each frame weighs as much as it overlaps the interval."""
-    step, end, duration = rows[["step", "end", "duration"]].to_numpy(float).T
+    step, offset, duration = rows[["step", "offset", "duration"]].to_numpy(float).T
+    end = step + offset
     counts = np.where(duration > 0, step - steps_within(end, duration)[0] + 1, 1).astype(int)
     row, back = _repeated(counts)
     centre = step[row] - back

@@ -45,6 +45,11 @@ def _along(grid: Grid, axis: int, values: np.ndarray) -> np.ndarray:
         whole_globe = grid.dims[axis] == "lon" and after - before > 359
         period = 360 if whole_globe else (nodes[-1] - nodes[0]) * len(nodes) / (len(nodes) - 1)
         values, after = nodes[0] + (values - nodes[0]) % period, nodes[0] + period
+    elif grid.dims[axis] == "lat" and grid.dims == ("lat", "lon") and grid.periodic[1]:
+        # The last row of a global grid also stands for the cap round its pole.
+        values = np.clip(
+            values, nodes[0] if before <= -90 else -90, nodes[-1] if after >= 90 else 90
+        )
     elif grid.dims[axis] == "lon":
         west = (nodes[0] + nodes[-1]) / 2 - 180
         values = west + (values - west) % 360
@@ -57,17 +62,16 @@ def _on_curvilinear(grid: Grid, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
     placed = np.isfinite(lat) & np.isfinite(lon)
     points = unit_vectors(lat[placed].astype(float), lon[placed].astype(float))
     nearest = np.unravel_index(KDTree(mesh.reshape(-1, 3)).query(points)[1], grid.shape)
-    directions = np.stack(np.gradient(mesh, axis=(0, 1)), -1)[nearest]
-    apart = points - mesh[nearest]
-    offset = (np.linalg.pinv(directions) @ apart[..., None])[..., 0]
+    directions, apart = np.stack(np.gradient(mesh, axis=(0, 1)), -1), points - mesh[nearest]
+    offset = (np.linalg.pinv(directions)[nearest] @ apart[..., None])[..., 0]
     # The far side of the globe also projects onto the plane.
-    near = np.linalg.norm(apart, axis=1) <= np.linalg.norm(directions, axis=(1, 2))
+    near = np.linalg.norm(apart, axis=1) <= np.linalg.norm(directions, axis=(2, 3))[nearest]
     index[placed] = np.where(near[:, None], np.stack(nearest, 1) + offset, np.nan)
     return index
 
 
 def interpolation(
-    index: np.ndarray, variable: np.ndarray, grid: Grid, domain: np.ndarray
+    index: np.ndarray, channel: np.ndarray, grid: Grid, domain: np.ndarray
 ) -> sparse.csr_array:
     """A, (rows, state): linear along each axis, and a plain mask for points on cells.
 
@@ -77,7 +81,7 @@ def interpolation(
     fraction, columns, weights = index - lower, [], []
     for corner in product((0, 1), repeat=len(grid.shape)):
         cell = np.ravel_multi_index(tuple((lower + corner).T), grid.shape, mode="wrap")
-        columns.append(variable * grid.cells + cell)
+        columns.append(channel * grid.cells + cell)
         weights.append(np.where(corner, fraction, 1 - fraction).prod(1) * domain[columns[-1]])
     support = np.sum(weights, 0)
     entries = np.array(weights) / np.where(support >= LEAST_SUPPORT, support, np.inf)

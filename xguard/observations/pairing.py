@@ -1,19 +1,22 @@
 """Which observed variable measures which variable of the grid."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import xarray as xr
 
 from xguard.labels.axes import UNNAMED, listed, time_method
 from xguard.labels.gridded import Gridded
-from xguard.observations.reading import measured
+from xguard.labels.variables import RAIN_STANDARD_NAME, is_rain
 
-EXTREMES_AND_SUMS = ("minimum", "maximum", "sum")
+EXTREMES = ("minimum", "maximum")
+
+Offered = Mapping[Hashable, xr.DataArray]
+"""The measurements of one source, by name."""
 
 
 def pair_all(
     gridded: Gridded,
-    sources: list[xr.Dataset],
+    sources: Sequence[Offered],
     match: Mapping[Hashable, Hashable],
     derived: Collection[Hashable],
 ) -> list[dict[Hashable, Hashable]]:
@@ -21,34 +24,33 @@ def pair_all(
 
     The `derived` variables have operators of their own, and pair with none.
     """
-    offered = [name for source in sources for name in measured(source)]
+    offered = [name for source in sources for name in source]
     for variable, name in match.items():
         if variable not in gridded.variables or name not in offered:
             raise ValueError(
                 f"match= pairs {variable!r} with {name!r}, but the grid has "
-                f"{listed(gridded.variables)} and the observations have {listed(offered)}. Write "
-                "it as {grid variable: observed variable}."
+                f"{listed(gridded.variables)} and the observations have the numbers "
+                f"{listed(offered)}. Write it as {{grid variable: observed variable}}."
             )
-    pairs = [
-        _pair(gridded, source.drop_vars(derived, errors="ignore"), match) for source in sources
-    ]
+    plain = [{n: values for n, values in source.items() if n not in derived} for source in sources]
+    pairs = [_pair(gridded, source, match) for source in plain]
     for source, found in zip(sources, pairs, strict=True):
-        if not found and not set(derived) & set(measured(source)):
-            variable, names = gridded.variables[0], measured(source)
-            units = gridded.units(variable)
-            alike = [n for n in names if source[n].attrs.get("units") == units] + names + ["..."]
+        if not found and not set(derived) & set(source):
+            variable = gridded.variables[0]
+            alike = [n for n in source if source[n].attrs.get("units") == gridded.units(variable)]
             raise ValueError(
-                f"None of the observed variables ({listed(names)}) has the name or standard_name "
+                f"None of the observed variables ({listed(source)}) has the name or standard_name "
                 f"of a grid variable ({listed(gridded.variables)}). Pair them yourself, as in "
-                f"match={{{variable!r}: {alike[0]!r}}}, or give a function of them in operators=."
+                f"match={{{variable!r}: {next(iter(alike or source))!r}}}, or give a function of "
+                "them in operators=."
             )
     return pairs
 
 
 def _pair(
-    gridded: Gridded, source: xr.Dataset, match: Mapping[Hashable, Hashable]
+    gridded: Gridded, source: Offered, match: Mapping[Hashable, Hashable]
 ) -> dict[Hashable, Hashable]:
-    names = measured(source)
+    names = list(source)
     if len(names) == len(gridded.variables) == 1 and UNNAMED in (*names, *gridded.variables):
         return {gridded.variables[0]: names[0]}
     pairs = {variable: name for variable, name in match.items() if name in names}
@@ -56,9 +58,10 @@ def _pair(
 
     free = [name for name in names if name not in pairs.values()]
     for variable in (v for v in gridded.variables if v not in pairs):
-        attrs = gridded.ds[variable].attrs
-        candidates = [name for name in free if _same_quantity(attrs, source[name].attrs)]
-        exact = [n for n in candidates if time_method(source[n].attrs) == time_method(attrs)]
+        own = gridded.ds[variable]
+        candidates = [name for name in free if str(name).lower() == str(variable).lower()]
+        candidates = candidates or [name for name in free if _same_quantity(own, source[name])]
+        exact = [n for n in candidates if time_method(source[n].attrs) == time_method(own.attrs)]
         if len(candidates := exact or candidates) > 1:
             raise ValueError(
                 f"{listed(candidates)} could each measure {variable!r}. Choose one, as in "
@@ -74,18 +77,11 @@ def _pair(
     return pairs
 
 
-def _same_quantity(grid: dict, observed: dict) -> bool:
-    if "standard_name" not in grid or grid["standard_name"] != observed.get("standard_name"):
+def _same_quantity(grid: xr.DataArray, observed: xr.DataArray) -> bool:
+    names = [variable.attrs.get("standard_name") for variable in (grid, observed)]
+    rain = is_rain(grid) and all(RAIN_STANDARD_NAME.fullmatch(str(name)) for name in names)
+    if names[0] is None or not (rain or names[0] == names[1]):
         return False
-    wanted, given = time_method(grid), time_method(observed)
+    wanted, given = time_method(grid.attrs), time_method(observed.attrs)
     # Instants average to a mean, and an unlabelled field may be either; neither is an extreme.
-    return wanted == given or not {wanted, given} & set(EXTREMES_AND_SUMS)
-
-
-def error_variable(source: xr.Dataset, name: Hashable) -> Hashable | None:
-    """The source's own standard error of `name`."""
-    for other in str(source[name].attrs.get("ancillary_variables", "")).split():
-        standard_name = source[other].attrs.get("standard_name", "") if other in source else ""
-        if standard_name.endswith(" standard_error"):
-            return other
-    return f"{name}_error" if f"{name}_error" in source else None
+    return wanted == given or not {wanted, given} & {*EXTREMES, *["sum"] * (not rain)}

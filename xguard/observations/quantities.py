@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from xguard.labels.axes import listed
+from xguard.labels.gridded import Gridded
+from xguard.priors.bounds import unwarped
 
 Operators: TypeAlias = Mapping[Hashable, Callable[..., Tensor]]
 EXAMPLE = "operators={'speed': lambda u, v: torch.hypot(u, v)}"
@@ -17,25 +19,37 @@ EXAMPLE = "operators={'speed': lambda u, v: torch.hypot(u, v)}"
 
 @dataclass(frozen=True, eq=False)
 class Quantity:
-    """`arguments` holds the number of each grid variable that it depends on, by name."""
+    """`arguments` holds the channels of each grid variable that it depends on, by name.
+
+    `bounds` are those of the arguments that a prior warps.
+    """
 
     name: Hashable
-    arguments: dict[str, int]
+    arguments: dict[str, range]
+    first_variable: int
     function: Callable[..., Tensor] | None = None
+    bounds: Mapping[str, Tensor] = field(default_factory=dict)
 
-    def __call__(self, variables: Tensor) -> Tensor:
-        """From all of the grid's variables (..., variables) to values (...)."""
-        given = {name: variables[..., number] for name, number in self.arguments.items()}
+    @property
+    def layered(self) -> bool:
+        return any(len(channels) > 1 for channels in self.arguments.values())
+
+    def __call__(self, channels: Tensor) -> Tensor:
+        """From each channel's weighted part (..., channels) to values (...)."""
+        given = {
+            name: unwarped(channels[..., own.start : own.stop].sum(-1), self.bounds.get(name))
+            for name, own in self.arguments.items()
+        }
         return self.function(**given) if self.function else next(iter(given.values()))
 
 
-def quantities(variables: Sequence[Hashable], operators: Operators | None) -> list[Quantity]:
+def quantities(gridded: Gridded, operators: Operators | None) -> list[Quantity]:
     """The grid's variables, then the functions by name."""
     if not isinstance(operators := {} if operators is None else operators, Mapping):
         raise ValueError(f"operators= names each function's observed variable, as in {EXAMPLE}.")
-    numbers = {str(variable): number for number, variable in enumerate(variables)}
-    plain = [Quantity(variable, {str(variable): i}) for i, variable in enumerate(variables)]
-    return plain + [_derived(name, operators[name], numbers) for name in sorted(operators, key=str)]
+    own = dict(zip(map(str, gridded.variables), gridded.channels, strict=True))
+    plain = [Quantity(v, {str(v): own[str(v)]}, i) for i, v in enumerate(gridded.variables)]
+    return plain + [_derived(name, operators[name], own) for name in sorted(operators, key=str)]
 
 
 def require_observed(known: Sequence[Quantity], offered: Collection[Hashable]) -> None:
@@ -47,21 +61,26 @@ def require_observed(known: Sequence[Quantity], offered: Collection[Hashable]) -
         )
 
 
-def _derived(name: Hashable, function: Callable[..., Tensor], numbers: dict[str, int]) -> Quantity:
+def _derived(
+    name: Hashable, function: Callable[..., Tensor], channels: dict[str, range]
+) -> Quantity:
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"operators[{name!r}] is not a function with named arguments. Write it as in {EXAMPLE}."
         ) from error
-    wanted = [p.name for p in parameters if p.default is p.empty or p.name in numbers]
-    if not wanted or set(wanted) - set(numbers):
+    wanted = [p.name for p in parameters if p.default is p.empty or p.name in channels]
+    if not wanted or set(wanted) - set(channels):
         raise ValueError(
             f"operators[{name!r}] takes {listed(wanted)}, but the grid's variables are "
-            f"{listed(numbers)}. Name its arguments after those that it needs."
+            f"{listed(channels)}. Name its arguments after those that it needs."
         )
-    quantity = Quantity(name, {argument: numbers[argument] for argument in wanted}, function)
-    _require_differentiable(quantity, len(numbers))
+    first = min(map(list(channels).index, wanted))
+    quantity = Quantity(
+        name, {argument: channels[argument] for argument in wanted}, first, function
+    )
+    _require_differentiable(quantity, sum(map(len, channels.values())))
     return quantity
 
 

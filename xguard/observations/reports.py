@@ -1,242 +1,292 @@
 """Observations in the grid's terms: one row for each value, with its step, place and error."""
 
-from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xguard.labels.axes import find, listed, time_method
-from xguard.labels.clock import calendar_of
+from xguard.labels.axes import listed, time_method
 from xguard.labels.gridded import Gridded
-from xguard.labels.units import conversion
+from xguard.labels.variables import ground_height
+from xguard.observations.amounts import Amount
+from xguard.observations.argo import best_estimates
+from xguard.observations.errors import Error, given_for, require_positive, standard_error
+from xguard.observations.flags import GoodFlags, passes, require_flags
 from xguard.observations.footprint import CORNER, PLACE, SIZES, boxes
-from xguard.observations.operator import locate
-from xguard.observations.pairing import EXTREMES_AND_SUMS, error_variable, pair_all
+from xguard.observations.layouts import SIDES
+from xguard.observations.pairing import EXTREMES, pair_all
+from xguard.observations.placing import layers, placed, trajectories
 from xguard.observations.quantities import Quantity
-from xguard.observations.reading import flatten, measured
-from xguard.observations.timing import labelled_steps, timings
+from xguard.observations.reading import flatten
+from xguard.observations.roles import vertical_variable
+from xguard.observations.tally import Status
+from xguard.observations.timing import (
+    labelled_steps,
+    lengths,
+    require_same_kind,
+    spans_time,
+    steps_within,
+    timings,
+    with_intervals,
+)
 
-Error: TypeAlias = float | xr.DataArray | Mapping[Hashable, float | xr.DataArray] | None
-SITE = ["quantity", *PLACE, *SIZES, "duration", "station"]
-REPORT = ["trajectory", "step", *SITE]
-DETAILS = {"variable": int, "value": float, "error": float, "on_grid": bool, "end": float}
-DETAILS |= dict.fromkeys(CORNER, float)
+SITE = ["quantity", *PLACE, "layer", *SIZES, "duration", "station"]
+BLOCK = 2**19  # rows that are worked on at once
+TYPES = {
+    **dict.fromkeys([*PLACE, "layer", *SIZES, *CORNER, "duration", "value", "error"], np.float64),
+    **dict.fromkeys(["offset", "level", "altitude"], np.float32),
+    **{"step": np.int64, "trajectory": np.int32, "status": np.int8},
+}
 
 
 @dataclass(frozen=True)
 class Reports:
-    """`rows` has the columns of REPORT and DETAILS, in an order that the sources do not affect.
+    """`rows` has the columns of SITE and TYPES, and is labelled by position in the `tables`.
 
     `variable` is the number among `quantities` of the name `quantity`. `error` is NaN if not given.
     `on_grid` marks values from a field on the grid's own dimensions, which belong to no station.
-    A mean over `duration` steps belongs to the step in which it ends.
+    A mean over `duration` steps belongs to the step in which it ends. `layer` counts the grid's
+    levels, and `level` is the source's own. Only rows whose `status` is zero have a place and step.
     """
 
     rows: pd.DataFrame
     quantities: list[Quantity]
-    rejected: Counter[str]
     pairing: list[str]  # for the summary; empty if there is no source
     steps: np.ndarray  # of every time label, with or without a value
     labels: np.ndarray | None
+    tables: list[xr.Dataset]  # empty unless asked for
 
 
 def gather(
     gridded: Gridded,
-    sources: list[xr.Dataset],
-    match: Mapping[Hashable, Hashable],
-    error: Error,
+    sources: list[list[xr.Dataset]],
     known: list[Quantity],
+    *,
+    match: Mapping[Hashable, Hashable] | None = None,
+    error: Error = None,
+    good_flags: GoodFlags = None,
+    keep_tables: bool = False,
 ) -> Reports:
+    sources = [[best_estimates(part) for part in parts] for parts in sources]
+    require_flags([part for parts in sources for part in parts], good_flags)
     derived = {quantity.name: quantity for quantity in known if quantity.function}
-    pairs = pair_all(gridded, sources, match, derived)
+    wanted = {*gridded.variables, *derived, *(match or {}).values()}
+    homes = [_homes(parts, wanted) for parts in sources]
+    offered = [{name: part[name] for name, part in home.items()} for home in homes]
+    pairs = pair_all(gridded, offered, match or {}, derived)
     names = {*gridded.variables, *derived, *(name for found in pairs for name in found.values())}
     if isinstance(error, Mapping) and (stray := set(error) - names):
         raise ValueError(
             f"error= names {listed(stray)}, but the variables are {listed(names)}. Use those."
         )
-    parts, pairing, steps = [], [], [np.empty(0)]
-    for source, found in zip(sources, pairs, strict=True):
-        _require_same_calendar(source, gridded)
-        observed = [(known[gridded.variables.index(v)], name) for v, name in found.items()]
-        for quantity, name in observed + [
-            (derived[n], n) for n in measured(source) if n in derived
-        ]:
-            given = error
-            if isinstance(given, Mapping):
-                given = given.get(quantity.name, given.get(name))
-            parts.append(_rows(gridded, quantity, source, name, given))
-            parts[-1]["variable"] = known.index(quantity)
-            steps.append(labelled_steps(gridded, quantity, source, name))
-            pairing.append(_pairing(gridded, quantity, source[name]))
 
-    columns = dict.fromkeys(REPORT, float) | {"quantity": str, "station": str} | DETAILS
-    rows = pd.concat(parts or [pd.DataFrame(columns=[*columns])], ignore_index=True)
-    rejected: Counter[str] = Counter()
-    for reason, needed in (
-        ("without a time", ["step"]),
-        ("of another trajectory", ["trajectory"]),
-        ("off the grid", PLACE),
-    ):
-        unusable = rows[needed].isna().any(axis=1)
-        rejected[reason], rows = int(unusable.sum()), rows[~unusable]
-    rows = rows.astype(columns | {"step": int, "trajectory": int})
-    single = _one_for_each_step(rows, gridded, known)
-    rejected["repeated within a step"] = len(rows) - len(single)
+    columns: list[dict[str, Any]] = []
+    tables, pairing, steps = [], [], [np.empty(0)]
+    for home, found in zip(homes, pairs, strict=True):
+        observed = [(known[gridded.variables.index(v)], name) for v, name in found.items()]
+        for quantity, name in observed + [(derived[n], n) for n in home if n in derived]:
+            part, variable = home[name], gridded.variables[quantity.first_variable]
+            require_same_kind(part["time"].values, gridded)
+            amount = (
+                Amount(1, 0)
+                if quantity.function
+                else Amount.between(part[name], gridded.ds[variable])
+            )
+            given = given_for(error, quantity.name, name)
+            table = _table(gridded, part, name, standard_error(part, name, given), good_flags)
+            on_grid = set(gridded.placement.dims) <= set(part[name].dims)
+            alike = on_grid and time_method(part[name].attrs) == time_method(
+                gridded.ds[variable].attrs
+            )
+            if (spans_time(part[name]) or amount.observed_sum) and not alike:
+                table = with_intervals(table, name, gridded)
+            own = _columns(gridded, quantity, table, name, amount, own_error=given is None)
+            own |= {"variable": np.int16(known.index(quantity)), "on_grid": np.bool_(on_grid)}
+            own["source"] = np.int16(len(columns))
+            columns.append(own)
+            tables += [table] * keep_tables
+            steps += [labelled_steps(gridded, variable, part, name), _covered_steps(own)]
+            pairing.append(_pairing(gridded, quantity, part[name], amount))
+
     labelled = np.unique(np.concatenate(steps))
     labelled = labelled[np.isfinite(labelled)].astype(int)
-    labels = sources[0]["time"].values.ravel() if sources else None
-    return Reports(single, known, rejected, list(dict.fromkeys(pairing)), labelled, labels)
+    labels = sources[0][0]["time"].values.ravel() if sources else None
+    rows = _joined(columns, [str(quantity.name) for quantity in known])
+    return Reports(rows, known, list(dict.fromkeys(pairing)), labelled, labels, tables)
 
 
-def _pairing(gridded: Gridded, quantity: Quantity, observed: xr.DataArray) -> str:
+def _homes(parts: list[xr.Dataset], wanted: set[Hashable]) -> dict[Hashable, xr.Dataset]:
+    """The part that holds each measurement. One that is `wanted` may be named like a height."""
+    homes = {name: part for part in parts for name in part.data_vars}
+    for part in parts:
+        if (name := vertical_variable(part)) in wanted - set(homes):
+            homes[name] = part.reset_coords([name])
+    return homes
+
+
+def _pairing(gridded: Gridded, quantity: Quantity, observed: xr.DataArray, amount: Amount) -> str:
     if quantity.function:
         return f"{quantity.name} as a function of {' and '.join(quantity.arguments)}"
     units = observed.attrs.get("units"), gridded.units(quantity.name)
-    converted = conversion(*units, "") != (1, 0)
+    converted = (amount.factor, amount.offset) != (1, 0) or amount.observed_sum != amount.grid_sum
     return f"{quantity.name} from {observed.name}" + converted * " ({} to {})".format(*units)
 
 
-def _require_same_calendar(source: xr.Dataset, gridded: Gridded) -> None:
-    times, own = source["time"].values, gridded.clock.calendar
-    if times.size and (theirs := calendar_of(times)) != own:
-        observed, grid = (f"{c} dates" if c else "plain numbers" for c in (theirs, own))
-        remedy = f"Use obs.convert_calendar({own!r})." if own and theirs else "Label both alike."
-        raise ValueError(f"The observations' times are {observed}, and the grid's {grid}. {remedy}")
-
-
-def _rows(
-    gridded: Gridded,
-    quantity: Quantity,
-    source: xr.Dataset,
-    name: Hashable,
-    error: float | xr.DataArray | None,
-) -> pd.DataFrame:
-    own_units = source[name].attrs.get("units")
-    units = own_units if quantity.function else gridded.units(quantity.name)
-    factor, offset = conversion(own_units, units, f"The observed {name!r}")
-    deviation = _standard_error(source, name, error, units)
-    along: list[Hashable] = [
-        v for v in source.data_vars if v in gridded.grid.dims or v == "trajectory"
-    ]
-    level = find(source.drop_vars(str(name)), "vertical")
-    along += [level] if level in source.data_vars else []
-    chosen = source.set_coords(along).drop_vars(set(source.data_vars) - {name, *along})
-    _require_one_value_per_point(chosen, name, gridded)
-    table = flatten(chosen.assign_coords(_error=deviation))
-
-    errors = table["_error"].values.astype(float)
-    if (bad := (errors <= 0) | np.isinf(errors)).any():
-        raise ValueError(
-            f"The error of {name!r} is {errors[bad][0]:g} for {bad.sum()} observations. Give a "
-            "positive standard deviation in error=, a small one for exact values."
-        )
-    index = locate(table, gridded.grid).round(6)  # the same in either longitude convention
-    timing = timings(gridded, quantity, table, name)
-    area = boxes(table, name, gridded.grid)
-    if quantity.function and np.any([timing["duration"], *(area[size] for size in SIZES)]):
-        raise ValueError(
-            f"The observed {name!r} is a mean over several steps or cells, and an operator takes "
-            "one place and step. Give its values at points, or means of the grid's own variables."
-        )
-    levelled = (
-        level in table and level not in gridded.grid.dims and table[level].dtype.kind in "fiu"
-    )
-    return pd.DataFrame(
-        {
-            "trajectory": _trajectories(table, gridded),
-            **timing,
-            **area,
-            "quantity": str(quantity.name),
-            "row": index[:, 0],
-            "column": index[:, 1] if index.shape[1] == 2 else 0.0,
-            "station": table["station"].values.astype(str) if "station" in source.coords else "",
-            "level": table[level].values if levelled else 0.0,
-            "time": gridded.clock.position(table["time"].values),
-            "value": table[name].values.astype(float) * factor + offset,
-            "error": errors,
-            "on_grid": set(gridded.placement.dims) <= set(source[name].dims),
-        }
-    )
-
-
-def _standard_error(
-    source: xr.Dataset, name: Hashable, given: float | xr.DataArray | None, units: str | None
-) -> xr.Variable:
-    """In the grid's `units`, on some of the dimensions of `name`; NaN where unknown."""
-    if isinstance(given, xr.DataArray):
-        if stray := set(given.dims) - set(source[name].dims):
-            raise ValueError(
-                f"error= has the dimensions {listed(stray)}, which {name!r} has not: it is on "
-                f"{listed(source[name].dims)}."
-            )
-        labels = {d: source[d].values for d in given.indexes if d in source.coords}
-        return given.reindex(labels).variable
-    if given is not None:
-        if not 0 < given < np.inf:
-            raise ValueError(
-                f"error={given!r} is not a standard deviation. Give a positive number, a small "
-                "one for exact values."
-            )
-        return xr.Variable((), float(given))
-    if (own := error_variable(source, name)) is None:
-        return xr.Variable((), np.nan)
-    its_units = source[own].attrs.get("units", source[name].attrs.get("units"))
-    return source[own].variable * conversion(its_units, units, repr(own))[0]
-
-
-def _require_one_value_per_point(source: xr.Dataset, name: Hashable, gridded: Gridded) -> None:
-    placing = [c for c in ("time", "lat", "lon", "station", *gridded.grid.dims) if c in source]
-    covered = {"trajectory", *gridded.placement.dims, *(d for c in placing for d in source[c].dims)}
-    extra = [d for d in source[name].dims if d not in covered and source.sizes[d] > 1]
-    if extra and len(placing) > 1:
+def _table(
+    gridded: Gridded, part: xr.Dataset, name: Hashable, error: xr.Variable, good: GoodFlags
+) -> xr.Dataset:
+    """The values of `name`, with all that is needed to place and weigh them."""
+    vertical, ground = vertical_variable(part, besides=name), ground_height(part.drop_vars([name]))
+    axes = ("time", "lat", "lon", *gridded.grid.dims)
+    sides = [f"{axis}_{side}" for axis in axes for side in SIDES]
+    needed = set(part.variables) & {*axes, *sides, "station", "trajectory", vertical}
+    covered = {dim for label in needed for dim in part.variables[label].dims}
+    covered |= {"trajectory", *gridded.placement.dims}
+    extra = [d for d in part[name].dims if d not in covered and part.sizes[d] > 1]
+    if extra and len(needed) > 1:
         raise ValueError(
             f"The observed {name!r} also varies along {listed(extra)}, which the grid has not. "
             "Select one with .sel()."
         )
+    added = {"_error": error, "_good": passes(part, name, good)}
+    if ground:
+        added["_altitude"] = part.variables[ground[0]].astype(np.float32) * ground[1]
+    chosen = part.drop_vars(set(part.variables) - {name, *needed}).set_coords(needed - {name})
+    table = flatten(chosen.assign_coords({k: v for k, v in added.items() if v.ndim}))
+    table = table.assign_coords({k: v for k, v in added.items() if not v.ndim})
+    table.attrs = {"name": name, "vertical": vertical}
+    return table
 
 
-def _trajectories(table: xr.Dataset, gridded: Gridded) -> np.ndarray | float:
-    """The position of each row's trajectory among the grid's."""
-    labels = gridded.trajectories
-    if "trajectory" in table and ("trajectory" in gridded.ds.coords or gridded.axes.trajectory):
-        position = pd.Index(labels).get_indexer(table["trajectory"].values)
-        return np.where(position < 0, np.nan, position)
-    if len(labels) > 1:
-        raise ValueError(
-            f"The grid has {len(labels)} trajectories, but the observations do not say which they "
-            "belong to. Give them a 'trajectory' coordinate."
+def _columns(
+    gridded: Gridded,
+    quantity: Quantity,
+    table: xr.Dataset,
+    name: Hashable,
+    amount: Amount,
+    *,
+    own_error: bool,
+) -> dict[str, Any]:
+    """A column that is the same in all rows may be a scalar."""
+    count, columns = table.sizes["obs"], dict[str, np.ndarray]()
+    require_positive(table["_error"].values, name, count)
+    for start in range(0, max(count, 1), BLOCK):
+        rows = slice(start, start + BLOCK)
+        block = _block(gridded, quantity, table.isel(obs=rows), name, amount, own_error)
+        for key, values in block.items():
+            values = np.asarray(values).astype(TYPES[key])
+            if values.ndim == 0 or (key not in columns and not values.any()):
+                continue
+            columns.setdefault(key, np.zeros(count, TYPES[key]))[rows] = values
+    scalars = {key: np.asarray(v, np.float32) for key, v in block.items() if np.ndim(v) == 0}
+    columns = dict.fromkeys(TYPES, np.zeros((), np.int8)) | scalars | columns
+    if np.ndim(block["error"]) == 0:
+        columns["error"] = np.asarray(block["error"], float)
+    columns["value"] = np.broadcast_to(columns["value"], count).astype(float, copy=False)
+    if "station" in table.variables:
+        codes, names = pd.factorize(table["station"].values)
+        text = pd.Index(
+            [*(str(n).removesuffix(".0") if isinstance(n, float) else str(n) for n in names), ""]
         )
-    if "trajectory" in table and "lat" not in table and len(np.unique(table["trajectory"])) > 1:
-        raise ValueError(
-            "The observations have several trajectories, and the grid has none. Select one."
+        columns["station"] = pd.Categorical(text).take(codes % len(text))
+    return columns
+
+
+def _block(
+    gridded: Gridded,
+    quantity: Quantity,
+    table: xr.Dataset,
+    name: Hashable,
+    amount: Amount,
+    own_error: bool,
+) -> dict[str, np.ndarray | float]:
+    variable = gridded.variables[quantity.first_variable]
+    timing = timings(gridded, variable, table, name)
+    table, index, located = placed(table, gridded)
+    area, vertical = boxes(table, name, gridded.grid), layers(table, gridded, quantity)
+    _require_supported(quantity, table[name], timing["duration"], area)
+    trajectory = trajectories(table, gridded)
+
+    status = np.zeros(table.sizes["obs"], np.int8)
+    for fault, reason in (
+        (~table["_good"].values, Status.FLAGGED),
+        (np.isnan(index[:, 0] + vertical["layer"]), Status.OFF_THE_GRID),
+        (np.isnan(trajectory), Status.OF_ANOTHER_TRAJECTORY),
+        (~located, Status.WITHOUT_A_POSITION),
+        (np.isnan(timing["step"]), Status.ON_A_DAY_THAT_THE_CALENDAR_LACKS),
+        (pd.isna(table["time"].values), Status.WITHOUT_A_TIME),
+    ):
+        status[np.broadcast_to(fault, status.shape)] = reason
+    timing["step"] = np.nan_to_num(timing["step"])
+    factor: np.ndarray | float = amount.factor
+    if amount.observed_sum or amount.grid_sum:
+        factor = amount.factors(
+            lengths(table, name), gridded.clock.seconds(timing["step"].astype(int))
         )
-    return 0.0
+    return {
+        **timing,
+        **area,
+        **vertical,
+        "trajectory": np.nan_to_num(trajectory),
+        "row": index[:, 0],
+        "column": index[:, 1] if index.shape[1] == 2 else 0.0,
+        "altitude": table["_altitude"].values if "_altitude" in table else np.nan,
+        "value": table[name].values.astype(float) * factor + amount.offset,
+        "error": table["_error"].values * (factor if own_error else 1.0),
+        "status": status,
+    }
 
 
-def _one_for_each_step(rows: pd.DataFrame, gridded: Gridded, known: list[Quantity]) -> pd.DataFrame:
-    """Reports of one site in one step are not independent: keep the nearest, or their mean."""
-    repeated = rows.duplicated(REPORT, keep=False)
-    merged = [rows[~repeated]]
-    for number, part in rows[repeated].drop_duplicates().groupby("variable"):
-        variable = gridded.variables[min(known[number].arguments.values())]
-        method, groups = time_method(gridded.ds[variable].attrs), part.groupby(REPORT)
-        if (part.groupby([*REPORT, "time"])["level"].nunique() > 1).any():
-            raise ValueError(
-                f"The observations of {variable!r} are profiles, and the grid has no levels. "
-                "Select the level that it stands for."
-            )
-        if method in EXTREMES_AND_SUMS and (groups["time"].nunique() > 1).any():
-            raise ValueError(
-                f"The grid's {variable!r} is a {method} over each step, and the observations come "
-                "more often. Resample them to the grid's step."
-            )
-        if method != "mean":
-            part = part[part["distance"] == groups["distance"].transform("min")]
-        how = dict.fromkeys(DETAILS, "min") | {"value": "mean", "error": "mean"}
-        merged.append(part.sort_values("value").groupby(REPORT, as_index=False).agg(how))
-    columns = [*REPORT, *DETAILS]
-    return pd.concat([part[columns] for part in merged]).sort_values(REPORT, ignore_index=True)
+def _require_supported(
+    quantity: Quantity, values: xr.DataArray, duration: np.ndarray, area: Mapping[str, np.ndarray]
+) -> None:
+    if quantity.function and np.any([duration, *(area[size] for size in SIZES)]):
+        raise ValueError(
+            f"The observed {values.name!r} is a mean over several steps or cells, and an operator "
+            "takes one place and step. Give its values at points, or means of the grid's own "
+            "variables."
+        )
+    if (method := time_method(values.attrs)) in EXTREMES and duration.any():
+        raise ValueError(
+            f"The observed {values.name!r} is a {method} over several of the grid's steps, and only "
+            f"means and sums can be. Resample the grid to its {method} over the same intervals."
+        )
+
+
+def _covered_steps(columns: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The first and last steps of the means over several."""
+    if not np.any(columns["duration"]):
+        return np.empty(0)
+    step, offset, duration = np.broadcast_arrays(
+        *(columns[k] for k in ("step", "offset", "duration"))
+    )
+    long = duration > 0
+    return np.unique(steps_within(step[long] + offset[long], duration[long]))
+
+
+def _joined(parts: list[dict[str, np.ndarray]], names: list[str]) -> pd.DataFrame:
+    """Columns that hold nothing take one byte for each row."""
+    counts = [len(part["value"]) for part in parts]
+    columns = {}
+    for key in [*TYPES, "variable", "on_grid", "source"]:
+        pieces = [np.broadcast_to(part.pop(key), n) for part, n in zip(parts, counts, strict=True)]
+        empty = np.empty(0, {"on_grid": bool, "value": float, "error": float}.get(key, np.int8))
+        columns[key] = (
+            pieces[0]
+            if len(pieces) == 1 and pieces[0].strides[0]
+            else np.concatenate([empty, *pieces])
+        )
+    columns["step"] = columns["step"].astype(np.int64, copy=False)
+    anonymous = pd.Categorical([""])
+    stations = [
+        p.get("station", anonymous.take(np.zeros(n, np.int8)))
+        for p, n in zip(parts, counts, strict=True)
+    ]
+    columns["station"] = pd.api.types.union_categoricals(
+        [anonymous[:0], *stations], sort_categories=True
+    )
+    columns["quantity"] = pd.Categorical(names).take(columns["variable"])
+    return pd.DataFrame(columns, copy=False)

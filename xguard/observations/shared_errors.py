@@ -8,7 +8,7 @@ import torch
 
 from xguard.labels.grid import Grid
 from xguard.observations.footprint import PLACE
-from xguard.observations.ledger import find_sites
+from xguard.observations.ledger import find_sites, plain
 from xguard.observations.reports import SITE
 from xguard.priors.frames import FOLDS
 from xguard.priors.geometry import Geometry
@@ -35,7 +35,7 @@ def learn_shared_errors(rows: pd.DataFrame, residual: np.ndarray, grid: Grid) ->
     """
     teaching = np.isfinite(residual) & (residual != 0)
     rows, residual = rows[teaching], residual[teaching]
-    site = rows.groupby(SITE).ngroup().to_numpy()
+    site = np.unique(rows["site"], return_inverse=True)[1]
     members = np.flatnonzero(np.bincount(site) >= FEWEST_FRAMES)
     station = pd.Index(members).get_indexer(site)
     teaching = station >= 0
@@ -43,7 +43,7 @@ def learn_shared_errors(rows: pd.DataFrame, residual: np.ndarray, grid: Grid) ->
     cells = rows[PLACE[: len(grid.shape)]].to_numpy(float)[first_rows].round().astype(int)
     points = grid.points()[np.ravel_multi_index(tuple(cells.T), grid.shape, mode="wrap")]
     if len(members) > DENSE_LIMIT or len(np.unique(points, axis=0)) < 2:
-        return SharedErrors(rows[SITE].iloc[:0], np.empty((0, 0), np.float32))
+        return SharedErrors(plain(rows[SITE].iloc[:0]), np.empty((0, 0), np.float32))
 
     frame = rows[teaching].groupby(["trajectory", "step"]).ngroup().to_numpy()
     thinning = frame.max() // MOST_FRAMES + 1
@@ -56,5 +56,5 @@ def learn_shared_errors(rows: pd.DataFrame, residual: np.ndarray, grid: Grid) ->
     line = Geometry((1, len(members)), (False, False), torch.tensor(points).float(), everywhere)
     root = fit_covariance(torch.tensor(samples).float(), fold, line).patches[0].factor[0]
     return SharedErrors(
-        rows[SITE].iloc[first_rows], torch.nn.functional.normalize(root, dim=1).numpy()
+        plain(rows[SITE].iloc[first_rows]), torch.nn.functional.normalize(root, dim=1).numpy()
     )

@@ -6,32 +6,108 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xguard.labels.clock import TOLERANCE
+from xguard.labels.axes import time_method
+from xguard.labels.calendars import (
+    DAY,
+    calendar_of,
+    month_starts,
+    split_months,
+    to_labels,
+    to_numbers,
+)
+from xguard.labels.clock import MONTH, TOLERANCE
 from xguard.labels.gridded import Gridded
-from xguard.observations.quantities import Quantity
+from xguard.labels.months import MonthClock
 from xguard.observations.reading import edges
+
+LONG = 1.2  # steps; a month of 31 days is still one
+
+
+def with_intervals(table: xr.Dataset, name: Hashable, gridded: Gridded) -> xr.Dataset:
+    """With time bounds for values that span some time, and whose source gives none.
+
+    Reports a day or more apart stand for their calendar day, and monthly or yearly ones for their
+    month or year. More frequent ones are centred on their labels.
+    """
+    times = table["time"].values
+    if edges(table, name, "time") or not len(times) or not gridded.clock.calendar:
+        return table
+    numbers = to_numbers(times)
+    spacing = _spacing(table, numbers)
+    month, into = split_months(times)
+    yearly, monthly = np.abs(spacing / MONTH - 12) < 0.2, np.abs(spacing / MONTH - 1) < 0.1
+    first, months = month - month % 12 * yearly, np.where(yearly, 12, 1)
+    if isinstance(gridded.clock, MonthClock):  # where a lone report is of a whole step
+        spacing = np.where(np.isnan(spacing) | (spacing > 0.9 * MONTH), np.nan, spacing)
+    # Those of a coarse grid's own step may just have been thinned.
+    spacing = np.where(
+        spacing >= 0.9 * max(gridded.clock.step, DAY), max(gridded.clock.step, DAY), spacing
+    )
+    start = np.where(spacing == DAY, numbers - into % DAY, numbers - spacing / 2)
+    bounds = np.where(
+        yearly | monthly,
+        [month_starts(first, times), month_starts(first + months, times)],
+        [start, start + spacing],
+    )
+    if np.isnan(bounds).all():
+        return table
+    like = times[~pd.isna(times)][:1]
+    lower, upper = to_labels(
+        bounds + 0 * numbers, like.astype("M8[us]") if like.dtype.kind == "M" else like
+    )
+    return table.assign_coords(time_lower=("obs", lower), time_upper=("obs", upper))
+
+
+def _spacing(table: xr.Dataset, numbers: np.ndarray) -> np.ndarray:
+    """How often each report's station reports, to the minute. Missed reports do not count."""
+    places = {n: table[n].values for n in ("station", "lat", "lon") if n in table.variables}
+    places = places or {"anywhere": np.zeros(len(numbers))}
+    frame = pd.DataFrame(places | {"time": numbers})
+    frame["site"] = frame.groupby(list(places), dropna=False).ngroup()
+    once = frame[["site", "time"]].drop_duplicates().sort_values(["site", "time"])
+    gaps = once["time"].diff().where(once["site"].diff() == 0)
+    pooled = gaps.quantile(0.1, interpolation="lower")
+    by_site = gaps.groupby(once["site"])
+    own = by_site.quantile(0.1, interpolation="lower").where(by_site.count() >= 3, pooled)
+    return np.maximum(np.round(own.to_numpy()[frame["site"]] / 60), 1) * 60
+
+
+def lengths(table: xr.Dataset, name: Hashable) -> np.ndarray:
+    """Of each value's interval, in seconds or the time's own numbers. NaN if it has none."""
+    if bounds := edges(table, name, "time"):
+        return np.abs(to_numbers(bounds[1]) - to_numbers(bounds[0]))
+    return np.full(table.sizes["obs"], np.nan)
 
 
 def timings(
-    gridded: Gridded, quantity: Quantity, table: xr.Dataset, name: Hashable
+    gridded: Gridded, variable: Hashable, table: xr.Dataset, name: Hashable
 ) -> dict[str, np.ndarray]:
-    """For each time: its `step`, and its `distance` from that step's centre.
+    """For each time: its `step`, and its `offset` from that step's centre.
 
-    A mean over more than one step also has its `end` and its `duration`, in steps.
+    A mean over more than one step has its `duration` in steps, and the offset is that of its end.
     """
-    centre = gridded.interval_centre(gridded.variables[min(quantity.arguments.values())])
-    position = gridded.clock.position(table["time"].values.ravel()) - centre
+    clock, centre = gridded.clock, gridded.interval_centre(variable)
+    position = start = end = clock.position(table["time"].values.ravel())
+    if bounds := edges(table, name, "time"):
+        if gridded.time_method(variable) is None and clock.calendar and clock.step == DAY:
+            centre = 0.5 - clock.origin % DAY / DAY  # daily fields that meet daily means are such
+        start, end = np.sort([clock.position(edge) for edge in bounds], 0)
+        # The end of a day may be one that the grid's calendar lacks.
+        span = np.abs(to_numbers(bounds[1]) - to_numbers(bounds[0])) / clock.step
+        end = np.where(np.isnan(end), start + span, end)
+        position = np.where(
+            np.isnan(start + end) | (span < 1.01) & np.isnan(position), position, (start + end) / 2
+        )
+    position, start, end = position - centre, start - centre, end - centre
     # An interval holds the edge that bears its label. Midway between instants is the earlier one,
     # so that a daily value labelled at noon stays on its day.
-    step = np.floor(position + 0.5 + (1e-6 if centre > 0 else -1e-6))
-    start = end = position
-    if bounds := edges(table, name, "time"):
-        start, end = np.sort([gridded.clock.position(edge) - centre for edge in bounds], 0)
-    long = end - start > 1 + TOLERANCE
+    opens = centre > 0 or isinstance(clock, MonthClock)
+    step = np.floor(position + 0.5 + (1e-6 if opens else -1e-6))
+    long = end - start > LONG
+    step = np.where(long, steps_within(end, end - start)[1], step)
     return {
-        "step": np.where(long, steps_within(end, end - start)[1], step),
-        "distance": np.where(long, 0, np.abs(position - step).round(6)),
-        "end": np.where(long, end, 0),
+        "step": step,
+        "offset": (np.where(long, end, position) - step).round(6),
         "duration": np.where(long, end - start, 0).round(4),
     }
 
@@ -42,9 +118,37 @@ def steps_within(end: np.ndarray, duration: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def labelled_steps(
-    gridded: Gridded, quantity: Quantity, source: xr.Dataset, name: Hashable
+    gridded: Gridded, variable: Hashable, part: xr.Dataset, name: Hashable
 ) -> np.ndarray:
-    """The steps of every time label in `source`, and those at which its means begin."""
-    timing = timings(gridded, quantity, source, name)
-    firsts = steps_within(timing["end"], timing["duration"])[0][timing["duration"] > 0]
-    return pd.unique(np.concatenate([timing["step"], firsts]))
+    """The steps of the time labels in `part`, whether or not they have a value."""
+    timing = timings(gridded, variable, part, name)
+    steps, exact = timing["step"], np.abs(timing["offset"]) < TOLERANCE
+    ends = steps + timing["offset"]
+    if is_instant(gridded, variable) and exact.any() and not timing["duration"].any():
+        gaps = np.diff(np.unique(ends[np.isfinite(ends)]))
+        if (
+            len(gaps) and np.median(gaps) < 0.6
+        ):  # hourly reports do not call for the next day's step
+            steps = steps[
+                (steps >= np.nanmin(ends) - TOLERANCE) & (steps <= np.nanmax(ends) + TOLERANCE)
+            ]
+    return pd.unique(steps)
+
+
+def is_instant(gridded: Gridded, variable: Hashable) -> bool:
+    """A daily field that does not say so is more likely a mean."""
+    method, clock = gridded.time_method(variable), gridded.clock
+    return method == "point" or (method is None and (not clock.calendar or clock.step < DAY))
+
+
+def spans_time(values: xr.DataArray) -> bool:
+    return time_method(values.attrs) not in (None, "point")
+
+
+def require_same_kind(times: np.ndarray, gridded: Gridded) -> None:
+    if times.size and bool(calendar_of(times)) != bool(gridded.clock.calendar):
+        kinds = ["plain numbers", "dates"][:: 1 if gridded.clock.calendar else -1]
+        raise ValueError(
+            f"The observations' times are {kinds[0]}, such as {times.flat[0]}, and the grid's are "
+            f"{kinds[1]}. Label both alike; numbers need units such as 'days since 1950-01-01'."
+        )

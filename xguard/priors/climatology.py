@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from xguard.priors.bounds import unwarped, warped
 from xguard.priors.frames import FOLDS, Frames, pieces
+from xguard.priors.response import Response
 
 ANNUAL_ORDERS = 3
 LARGEST_SWING = 0.6  # of the standard deviation over the year, relative to its mean
@@ -34,11 +36,22 @@ class Climatology(nn.Module):
     """x = mean(t) + scale(t) z, between the record's units and standardised anomalies z.
 
     `cycle` is (annual terms, daily terms, state) and `deviation` (annual terms, state). The mean
-    is NaN outside the domain; the scale is zero there and for constants.
+    is NaN outside the domain; the scale is zero there and for constants. With `bounds`, both are
+    of warped values. A phase may hold the `response` to forcings after its two fractions.
     """
 
-    def __init__(self, cycle: Tensor, deviation: Tensor) -> None:
+    bounds: Tensor | None
+
+    def __init__(
+        self,
+        cycle: Tensor,
+        deviation: Tensor,
+        bounds: Tensor | None = None,
+        response: Response | None = None,
+    ) -> None:
         super().__init__()
+        self.register_buffer("bounds", bounds)
+        self.response = response
         self.cycle = nn.Buffer(cycle)
         self.deviation = nn.Buffer(deviation)
         self.annual, self.daily = cycle.shape[0] // 2, cycle.shape[1] // 2
@@ -48,32 +61,44 @@ class Climatology(nn.Module):
         return self.cycle[0, 0].isfinite()
 
     def mean(self, phase: Tensor) -> Tensor:
-        return _design(phase, self.annual, self.daily) @ self.cycle.flatten(0, 1)
+        cycle = _design(phase, self.annual, self.daily) @ self.cycle.flatten(0, 1)
+        return cycle + phase[..., 2:] if phase.shape[-1] > 2 else cycle
+
+    def forced(self, phase: Tensor, drivers: Tensor | None) -> Tensor:
+        """`phase` (frames, 2) with the response to these `drivers`."""
+        return torch.cat([phase, self.response(drivers)], 1) if self.response else phase
 
     def scale(self, phase: Tensor) -> Tensor:
         return _design(phase, len(self.deviation) // 2, 0) @ self.deviation
 
     def encode(self, values: Tensor, phase: Tensor) -> Tensor:
         """Anomalies of `values` (..., frames, state) at `phase` (frames, 2)."""
-        scale = self.scale(phase)
+        scale, values = self.scale(phase), warped(values, self.bounds)
         return torch.where(scale > 0, (values - self.mean(phase)) / scale, 0).float()
 
     def decode(self, anomalies: Tensor, phase: Tensor) -> Tensor:
-        return self.mean(phase) + self.scale(phase) * anomalies
+        return unwarped(self.mean(phase) + self.scale(phase) * anomalies, self.bounds)
 
     def converted(self, factor: Tensor, offset: Tensor) -> "Climatology":
         """The same for `factor * x + offset`, as in other units."""
+        bounds, response = self.bounds, self.response
+        if bounds is not None:
+            power, bounds = bounds[2], torch.cat([bounds[:2] * factor + offset, bounds[2:]])
+            factor, offset = factor**power, offset * (power == 1)
+        if response:
+            response = Response(response.weights * factor, response.centre)
         cycle = self.cycle * factor
         cycle[0, 0] += offset
-        return Climatology(cycle, self.deviation * factor)
+        return Climatology(cycle, self.deviation * factor, bounds, response)
 
     def standardise(self, frames: Frames) -> Frames:
-        """The complete frames, as anomalies."""
-        frames = frames.complete(self.domain)
+        """As anomalies, with NaN in any holes."""
         anomalies = torch.empty(frames.values.shape)
         for rows in pieces(torch.arange(len(frames)), anomalies.shape[1]):
-            anomalies[rows] = self.encode(frames.values[rows], frames.phase[rows])
-        return frames.with_values(anomalies)
+            drivers = None if frames.drivers is None else frames.drivers[rows]
+            phase = self.forced(frames.phase[rows], drivers)
+            anomalies[rows] = self.encode(frames.values[rows], phase)
+        return frames.replacing(values=anomalies, drivers=None)
 
     def season(self, phase: Tensor) -> Tensor:
         """Where `phase` lies in the cycles that the record has, as inputs for a network."""
@@ -123,6 +148,12 @@ def fit_climatology(
         cycles.append(cycle.view(1 + 2 * orders, 1 + 2 * daily, -1))
         deviations.append(deviation)
     return Climatology(torch.cat(cycles, -1), torch.cat(deviations, -1)), torch.tensor(optimism)
+
+
+def plain_cycles(phase: Tensor, *, annual: bool, daily: int) -> tuple[Tensor, Tensor]:
+    """A design matrix of a few harmonics, and its smoother, for use before the cycle is known."""
+    design = _design(phase, 2 * annual, daily)
+    return design, _smoother(design, 1e-3 * (torch.arange(design.shape[1]) > 0).double())
 
 
 def _smoother(design: Tensor, penalty: Tensor) -> Tensor:

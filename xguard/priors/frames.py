@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch import Tensor
 MEMORY_LIMIT = 2**25  # values of a record held at once
 WORKSPACE = 2**21  # values in one temporary array
 FOLDS = 5
+LEAST_SEEN = 0.02  # of a frame
+NEARLY_ALL = 0.97  # of the frames
 
 
 @dataclass(frozen=True)
@@ -18,12 +20,15 @@ class Frames:
 
     `values` is (frames, state) and `phase` (frames, 2), the fraction of the year and of the day.
     `position` rises by one between consecutive steps of a trajectory and by more elsewhere.
+    `drivers` (frames, features, 1 or cells) are forcings. `seen` is False where a hole was filled.
     """
 
     values: Tensor
     phase: Tensor
     position: Tensor
     block: Tensor
+    drivers: Tensor | None = None
+    seen: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.position)
@@ -36,12 +41,17 @@ class Frames:
     def where(self, keep: Tensor) -> "Frames":
         if bool(keep.all()):
             return self
-        return Frames(self.values[keep], self.phase[keep], self.position[keep], self.block[keep])
+        return replace(self, **{k: v[keep] for k, v in vars(self).items() if v is not None})
 
-    def complete(self, domain: Tensor) -> "Frames":
-        """The frames that have a value everywhere in `domain` (state,)."""
-        whole = [(part.isfinite() | ~domain).all(1) for part in pieces(self.values)]
-        return self.where(torch.cat(whole))
+    def usable(self, domain: Tensor) -> tuple["Frames", bool]:
+        """The frames to learn from, and whether they have holes in `domain` (state,).
+
+        A few frames with holes are left out, as are any that are nearly empty.
+        """
+        present = torch.cat([(part.isfinite() & domain).sum(1) for part in pieces(self.values)])
+        whole, worthwhile = present == domain.sum(), present >= LEAST_SEEN * domain.sum()
+        holed = bool(whole.sum() < NEARLY_ALL * worthwhile.sum())
+        return self.where(worthwhile if holed else whole), holed
 
     def ends(self, length: int) -> Tensor:
         """The last index of every window of `length` consecutive frames."""
@@ -52,8 +62,8 @@ class Frames:
         """The windows that end at `ends`, as (windows, length, state)."""
         return self.values[ends[:, None] + torch.arange(1 - length, 1)]
 
-    def with_values(self, values: Tensor) -> "Frames":
-        return replace(self, values=values)
+    def replacing(self, **arrays: Any) -> "Frames":
+        return replace(self, **arrays)
 
 
 class Record(Protocol):

@@ -1,17 +1,21 @@
 """The Gaussian prior: a cycle, plus a vector autoregression with a localised covariance."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from xguard.priors.autoregression import Autoregression, fit_autoregression, memory, shifted
-from xguard.priors.climatology import Climatology, fit_climatology, is_homogeneous
+from xguard.priors.bounds import Limits, find_bounds, warped
+from xguard.priors.climatology import Climatology, fit_climatology, is_homogeneous, plain_cycles
 from xguard.priors.covariance import Covariance, Normal
 from xguard.priors.frames import FOLDS, Frames, pieces
+from xguard.priors.gaps import completed
 from xguard.priors.geometry import Geometry
 from xguard.priors.localisation import fit_covariance
 from xguard.priors.prior import Guide, Prior
+from xguard.priors.response import fit_response
 
 FEWEST_FRAMES = 20
 EXACT_WINDOW_LIMIT = 4096  # values in a window whose covariance is formed whole
@@ -20,11 +24,13 @@ EXACT_WINDOW_LIMIT = 4096  # values in a window whose covariance is formed whole
 class GaussianPrior(Prior):
     """z_t = Φ (z_{t-order}, ..., z_{t-1}) + q_t, with q_t ~ N(0, Q).
 
-    `correlation` (order, variables) is that of each frame of a history with its last.
+    `correlation` (order, variables) is that of each frame of a history with its last. `static`
+    (fields, cells) is for networks: here each cell has its own parameters already.
     """
 
     kind = "gaussian"
     window = 9
+    static: Tensor | None
 
     def __init__(
         self,
@@ -34,8 +40,10 @@ class GaussianPrior(Prior):
         covariance: Covariance,
         correlation: Tensor,
         memory: int,
+        static: Tensor | None = None,
     ) -> None:
         super().__init__()
+        self.register_buffer("static", static)
         self.geometry, self.climatology = geometry, climatology
         self.dynamics, self.covariance = dynamics, covariance
         self.correlation = nn.Buffer(correlation)
@@ -124,26 +132,36 @@ class Layout:
     points: Tensor
     annual: bool  # whether there is a seasonal cycle
     daily: int  # harmonics of the day that the time step resolves
+    limits: Sequence[Limits] = ()
+    static: Tensor | None = None  # (fields, cells)
 
 
 def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> GaussianPrior:
-    """Fit to `frames` in the record's units. Frames with holes in the domain are left out."""
+    """Fit to `frames` in the record's units, which may have holes."""
     domain = torch.stack([part.isfinite().any(0) for part in pieces(frames.values)]).any(0)
     if not bool(domain.any()):
         raise ValueError("The record has no value: it is all NaN. Give one that has, or a model=.")
-    offered, frames = len(frames), frames.complete(domain)
+    offered, (frames, holed) = len(frames), frames.usable(domain)
     length = (order or 1) + 1
     usable = frames.ends(length)
     if len(usable) + length - 1 < FEWEST_FRAMES or len(frames.fold[usable].unique()) < FOLDS - 1:
         raise ValueError(
-            f"The record is too short to fit a prior: {len(frames)} of its {offered} frames are "
-            f"free of holes, and they form {len(usable)} runs of {length} consecutive steps. Give "
-            f"at least {FEWEST_FRAMES} consecutive complete frames, or pass a fitted model=."
+            f"The record is too short to fit a prior: {len(frames)} of its {offered} frames have "
+            f"values, and they form {len(usable)} runs of {length} consecutive steps. Give at "
+            f"least {FEWEST_FRAMES} consecutive frames, or pass a fitted model=."
         )
 
-    variables = len(domain) // len(layout.points)
+    variables, response = len(domain) // len(layout.points), None
+    bounds = find_bounds(frames.values, len(layout.points), layout.limits)
+    frames = frames.replacing(values=warped(frames.values, bounds))
+    if frames.drivers is not None:
+        cycles = plain_cycles(frames.phase, annual=layout.annual, daily=layout.daily)[0]
+        response = fit_response(frames, cycles)
+        frames = frames.replacing(values=frames.values - response(frames.drivers).float())
+    if holed:
+        frames = _without_holes(frames, layout)
     wraps = all(w or size == 1 for w, size in zip(layout.periodic, layout.shape, strict=True))
-    homogeneous = wraps and is_homogeneous(frames, variables)
+    homogeneous = wraps and layout.static is None and is_homogeneous(frames, variables)
     climatology, cycle_optimism = fit_climatology(
         frames, variables, annual=layout.annual, daily=layout.daily, homogeneous=homogeneous
     )
@@ -168,4 +186,21 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     del frames  # as large as the residuals, and no longer needed
     covariance = fit_covariance(residuals, fold, geometry)
     remembered = memory(dynamics, starts[::4])
-    return GaussianPrior(geometry, climatology, dynamics, covariance, correlation, remembered)
+    climatology = Climatology(climatology.cycle, climatology.deviation, bounds, response)
+    return GaussianPrior(
+        geometry, climatology, dynamics, covariance, correlation, remembered, layout.static
+    )
+
+
+def _without_holes(frames: Frames, layout: Layout) -> Frames:
+    """A cell that never changed while it was seen is taken to be constant."""
+    highest = frames.values.nan_to_num(-torch.inf).amax(0)
+    varies = highest > frames.values.nan_to_num(torch.inf).amin(0)
+    constants = torch.where(frames.values.isfinite().any(0), highest, torch.nan)
+    frames = frames.replacing(values=torch.where(varies, frames.values, constants))
+    if not bool(varies.any()):
+        return frames
+    active = varies.view(-1, len(layout.points))
+    geometry = Geometry(layout.shape, layout.periodic, layout.points, active)
+    cycles = plain_cycles(frames.phase, annual=layout.annual, daily=layout.daily)
+    return completed(frames, geometry, cycles)[0]

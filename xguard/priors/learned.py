@@ -52,12 +52,13 @@ class StateNetwork(nn.Module):
 
 
 def _position(base: GaussianPrior) -> Tensor:
-    """Fields that tell a network where it is: coordinates, the domain, and the local climate."""
+    """Fields that tell a network where it is: coordinates, the domain, climate, static ones."""
     geometry, climate = base.geometry, base.climatology
     if base.homogeneous:
         return torch.empty(0, *geometry.shape)
     local = [climate.cycle[0, 0], climate.deviation[0], base.covariance.variance().sqrt()]
     maps = torch.cat([geometry.points.T.double(), torch.stack(local).view(-1, geometry.cells)])
+    maps = maps if base.static is None else torch.cat([maps, base.static])
     level = maps.nanmean(1, keepdim=True)
     maps = (maps - level).nan_to_num()
     maps = maps / (maps.std(1, keepdim=True) + 1e-4 * level.abs() + 1e-30)  # flat stays flat

@@ -15,15 +15,15 @@ LEVEL_LIMIT = 2**24  # values in one level of patches
 NUGGETS = (1e-6, 1e-4, 1e-3, 1e-2, 0.1, 0.5)
 
 
-def fit_covariance(samples: Tensor, fold: Tensor, geometry: Geometry) -> Covariance:
+def fit_covariance(
+    samples: Tensor, fold: Tensor, geometry: Geometry, taper: tuple[float, float] | None = None
+) -> Covariance:
     """The tapered second moment of `samples` (samples, state).
 
-    The taper's length and the share of white noise maximise the likelihood of held-out folds. A
-    large grid keeps the leading patterns of overlapping tiles, at up to three scales.
+    A large grid keeps the leading patterns of overlapping tiles, at up to three scales.
     """
-    variance = sum(part.double().square().sum(0) for part in pieces(samples)) / len(samples)
-    deviation = torch.as_tensor(variance).sqrt().clamp_min(1e-7).float() * geometry.active.flatten()
-    length, nugget = _cross_validate(samples, deviation, fold, geometry)
+    deviation = _deviation(samples, geometry)
+    length, nugget = taper or choose_taper(samples, fold, geometry)
     inside = geometry.active.flatten().nonzero()[:, 0]
     if len(inside) <= DENSE_LIMIT:
         parts = (part[:, inside].double() / deviation[inside] for part in pieces(samples))
@@ -44,6 +44,11 @@ def fit_covariance(samples: Tensor, fold: Tensor, geometry: Geometry) -> Covaria
     return Covariance(levels, (1 - explained).clamp_min(nugget).sqrt()).scaled(deviation)
 
 
+def _deviation(samples: Tensor, geometry: Geometry) -> Tensor:
+    variance = sum(part.double().square().sum(0) for part in pieces(samples)) / len(samples)
+    return torch.as_tensor(variance).sqrt().clamp_min(1e-7).float() * geometry.active.flatten()
+
+
 def _distances(geometry: Geometry, elements: Tensor) -> Tensor:
     points = geometry.points[elements % geometry.cells].double()
     return torch.cdist(points, points)
@@ -55,10 +60,12 @@ def _regularise(correlation: Tensor, distances: Tensor, length: float, nugget: f
     return tapered
 
 
-def _cross_validate(
-    samples: Tensor, deviation: Tensor, fold: Tensor, geometry: Geometry
-) -> tuple[float, float]:
-    """The best length and nugget, judged on a few hundred scattered state elements."""
+def choose_taper(samples: Tensor, fold: Tensor, geometry: Geometry) -> tuple[float, float]:
+    """The length, and the share of white noise, that make held-out folds most likely.
+
+    They are judged on a few hundred scattered state elements.
+    """
+    deviation = _deviation(samples, geometry)
     probe = geometry.elements(geometry.some_cells(max(16, 256 // geometry.variables)))
     probe = probe[deviation[probe] > 0]
     distances, values = _distances(geometry, probe), samples[:, probe].double() / deviation[probe]

@@ -27,6 +27,13 @@ ROLLOUT = 3  # steps of forecast that a noisy record trains on
 DECISIVE_NOISE = (0.01, 0.15)  # where a guided window settles on its history
 
 
+def masked(errors: Tensor, weights: Tensor | None) -> Tensor:
+    """`errors` of the last frames of some windows, or of all frames twice, times their `weights`."""
+    if weights is None:
+        return errors
+    return errors * weights.repeat(1, 2, 1)[:, -errors.shape[1] :]
+
+
 def mean_error(
     prior: DiffusionPrior, windows: Tensor, phase: Tensor, rng: np.random.Generator
 ) -> Tensor:
@@ -63,12 +70,17 @@ class MeanTraining:
         return self.prior.order + (self.rollout if rmse > NOISY else 1)
 
     def errors(
-        self, windows: Tensor, phase: Tensor, rmse: float, rng: np.random.Generator
+        self,
+        windows: Tensor,
+        phase: Tensor,
+        rmse: float,
+        rng: np.random.Generator,
+        seen: Tensor | None = None,
     ) -> list[Tensor]:
         """The one-step errors, then others to minimise too. Odd rows have a clean history."""
         weights, order = torch.ones_like(windows[:, :1]), self.prior.order
         windows[::2, :order], weights[::2] = self._jostled(windows[::2, :order], rmse, rng)
-        errors = weights * rollout_errors(self.prior, windows, phase, self.pace)
+        errors = masked(weights * rollout_errors(self.prior, windows, phase, self.pace), seen)
         # Smoothed, since the errors at large scales are the ones that last.
         smoothed = [blur(errors) for blur in self.blurs] if rmse < PRECISE else []
         return [*errors.split(1, 1), *smoothed]

@@ -21,6 +21,7 @@ from xguard.priors.diffusion import Architecture, DiffusionPrior
 from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.geometry import Geometry
 from xguard.priors.prior import Prior
+from xguard.priors.response import Response
 
 VERSIONS = {"model": 1, "checkpoint": 1}
 Header = dict[str, Any]
@@ -118,13 +119,16 @@ def section(tensors: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
 
 def rebuild_gaussian(header: Header, tensors: Mapping[str, Tensor]) -> GaussianPrior:
     geometry = Geometry(header["shape"], header["periodic"], **section(tensors, "geometry"))
+    climate = section(tensors, "climatology")
+    response = Response(**forced) if (forced := section(climate, "response")) else None
     return GaussianPrior(
         geometry,
-        Climatology(**section(tensors, "climatology")),
+        Climatology(climate["cycle"], climate["deviation"], climate.get("bounds"), response),
         Autoregression(geometry, **section(tensors, "dynamics")),
         _covariance(section(tensors, "covariance")),
         tensors["correlation"],
         header["memory"],
+        tensors.get("static"),
     )
 
 

@@ -13,7 +13,7 @@ from pytorch_optimizer import SOAP
 from torch import Tensor, nn
 
 from xguard.priors.feed import Feed
-from xguard.priors.objectives import NOISY, MeanTraining
+from xguard.priors.objectives import NOISY, MeanTraining, masked
 
 LEARNING_RATE = 3e-3
 WARM_UP = 50  # steps
@@ -112,12 +112,12 @@ class Trainer:
         self.optimiser.param_groups[0]["weight_decay"] = self.decay * (self.rmse > NOISY)
         self.optimiser.zero_grad()
         length = self.mean.length(self.rmse) if self.mean else self.length
-        windows, phase = self.feed.random(self.batch, length, self.step, rng)
+        windows, phase, weights = self.feed.random(self.batch, length, self.step, rng)
         with torch.enable_grad():
             if self.mean:
-                errors = self.mean.errors(windows, phase, self.rmse, rng)
+                errors = self.mean.errors(windows, phase, self.rmse, rng, weights)
             else:
-                errors = [self.objective(windows, phase, rng)]
+                errors = [masked(self.objective(windows, phase, rng), weights)]
             squares, *others = map(self._mean_squares, errors)
             self._log_error(torch.cat([squares, *others], 1)).backward()
         if bool(nn.utils.clip_grad_norm_(self.weights, 1.0).isfinite()):
@@ -144,8 +144,12 @@ class Trainer:
     def _held_out_squares(self) -> Tensor:
         """(windows, variables), always with the same noise."""
         rng = np.random.default_rng([*self.key, 0])
-        batches = self.feed.sweep(self.feed.held_out, self.length, 24 * self.feed.batch)
-        return torch.cat([self._mean_squares(self.objective(*batch, rng)) for batch in batches])
+        feed, squares = self.feed, []
+        chosen = feed.held_out, self.length, 24 * feed.batch
+        for batch, ends in zip(feed.sweep(*chosen), feed.batches(*chosen), strict=True):
+            weights = feed.weights(feed.held_out, ends, self.length)
+            squares.append(self._mean_squares(masked(self.objective(*batch, rng), weights)))
+        return torch.cat(squares)
 
     def _mean_squares(self, errors: Tensor) -> Tensor:
         return errors.unflatten(-1, (self.variables, -1)).square().mean((1, 3))

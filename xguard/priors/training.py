@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -61,6 +60,8 @@ def fit_diffusion(
         "symmetries": [storage.digest({}, asdict(mirror)) for mirror in mirrors],
         "seed": seed,
     }
+    given = {"forcing": frames.drivers, "static": layout.static}
+    identity |= {k: storage.digest({}, {k: v}) for k, v in given.items() if v is not None}
     if checkpoint and checkpoint.exists():
         states = read_checkpoint(checkpoint, identity)
     else:
@@ -76,8 +77,7 @@ def fit_diffusion(
         )
     points = 2**12 if device.type == "cpu" else 2**17
     batch = min(max(points // base.geometry.cells, 4), 128)
-    # The copy of the climatology stays on the CPU.
-    feed = Feed(record, deepcopy(base.climatology), device, batch, mirrors)
+    feed = Feed(record, base, device, batch, mirrors)
     longest = max(base.order + 1, architecture.window)
     if not (len(feed.held_out.ends(longest)) and len(feed.training().ends(longest))):
         raise ValueError(

@@ -50,9 +50,12 @@ class Observed:
     def variance_bound(self) -> Tensor:
         """At least the diagonal of R + A C Aᵀ, and near it for points."""
         seen = self.measurement
-        positive = replace(seen, weights=seen.weights.abs())
-        deviation = positive(self.covariance.variance().sqrt()[None])[0]
-        return seen.variance + seen.shared.square().sum(1) + deviation**2
+        return seen.variance + seen.shared.square().sum(1) + self.own_variance_bound()
+
+    def own_variance_bound(self) -> Tensor:
+        """The same without R."""
+        positive = replace(self.measurement, weights=self.measurement.weights.abs())
+        return positive(self.covariance.variance().sqrt()[None])[0] ** 2
 
     def with_variance(self, variance: Tensor) -> "Observed":
         """For observations with another error."""

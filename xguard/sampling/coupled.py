@@ -14,7 +14,7 @@ from xguard.sampling.kalman import FEWEST_MEMBERS
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State, Step
 from xguard.sampling.noise import Noise, Purpose
-from xguard.sampling.nonlinear import guide_to, linearised
+from xguard.sampling.nonlinear import guide_to
 from xguard.sampling.revision import Revision
 
 
@@ -36,20 +36,17 @@ class Coupled(Filter):
     ) -> tuple[State, Tensor]:
         normal = noise.at(step.time, Purpose.TRANSITION)
         companion, members = self._companion(prior, state, seen), len(state.history)
+        past = state.past(self.lag)
+        if seen:
+            means = prior.mean(state.history[:, -prior.order :], step.phase)
+            revision = Revision(prior, [*past, means], prior.covariance, step.time, noise)
+            seen, linear, state = revision.prepared(seen, state)
         if not seen:
             state = self._keeping(state, companion.analysis() if companion else None, prior)
             return state, prior.draw(state.history[:, -prior.order :], step.phase, normal)
 
-        means = prior.mean(state.history[:, -prior.order :], step.phase)
-        past, linear = state.past(self.lag), seen
-        revision = Revision(prior, [*past, means], prior.covariance, step.time, noise)
-        if seen.link:
-            samples = revision.reached(seen)
-            samples[:, 0] += prior.covariance.sample(noise.at(step.time, Purpose.LINEARISATION))
-            linear = linearised(seen, samples.flatten(1))
-        linear, experience = revision.with_errors(linear, replace(state.experience, companion=None))
-        seen, observed = seen.with_errors_of(linear), Observed(linear, prior.covariance)
-
+        observed = Observed(linear, prior.covariance)
+        experience = replace(state.experience, companion=None)
         perturbations = noise.at(step.time, Purpose.OBSERVATION)
         # Members that were each given their own values have nothing to tell each other.
         if self.couples and len(seen.values) == 1 and (companion or members >= FEWEST_MEMBERS):

@@ -12,7 +12,6 @@ from xguard.sampling.filtering import Filter
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State, Step
 from xguard.sampling.noise import Noise, Purpose
-from xguard.sampling.nonlinear import linearised
 from xguard.sampling.revision import Revision
 
 
@@ -35,7 +34,9 @@ class EnsembleKalman(Filter):
             return state, frame
         nothing = Covariance([], torch.zeros_like(frame[0]))
         revision = Revision(prior, [*state.past(self.lag), frame], nothing, step.time, noise)
-        linear = linearised(seen, revision.reached(seen).flatten(1))
-        linear, experience = revision.with_errors(linear, state.experience)
-        (*past, frame), experience = revision(linear, Observed(linear, nothing), None, experience)
+        _, linear, state = revision.prepared(seen, state)
+        if not linear:
+            return state, frame
+        observed = Observed(linear, nothing)
+        (*past, frame), experience = revision(linear, observed, None, state.experience)
         return replace(state.revised(past, self.lag), experience=experience), frame

@@ -22,6 +22,7 @@ class Experience:
     drift: Tensor | None = None  # (state,): the recent increments of the mean
     companion: Tensor | None = None  # see `Companion.errors`
     errors: Tensor | None = None  # see `estimate_errors`
+    misses: Tensor | None = None  # see `gross`
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -10,10 +10,11 @@ from torch import Tensor
 from xguard.priors.prior import Prior
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.inflation import scattered
+from xguard.sampling.kalman import FEWEST_MEMBERS
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State, Step
 from xguard.sampling.noise import Noise, Purpose
-from xguard.sampling.nonlinear import guide_to, linearised
+from xguard.sampling.nonlinear import guide_to
 from xguard.sampling.revision import Revision
 
 EXACT = 1e-4  # the error variance that stands for a known value, over the step's own
@@ -78,20 +79,20 @@ class Filter(ABC):
             state = state.knowing(inflation=state.experience.inflation.calmed())
         if step.background is None:
             return state, frame
-        state = state.knowing(companion=None)
-
-        # The background's error is correlated in space as the prior's one-step error is.
-        factor = step.background * ~holes / prior.covariance.variance().sqrt().clamp_min(1e-12)
-        covariance = prior.covariance.scaled(factor)
-        corrected = frame + covariance.sample(normal := noise.at(step.time, Purpose.BACKGROUND))
+        covariance = step.background.beyond_spread(prior, known)
+        state, normal = state.knowing(companion=None), noise.at(step.time, Purpose.BACKGROUND)
+        if observed:
+            revision = Revision(prior, [*past, frame], covariance, step.time, noise)
+            observed, linear, state = revision.prepared(observed, state)
         if not observed:
-            return state, corrected
-        revision = Revision(prior, [*past, frame], covariance, step.time, noise)
-        if bool((observed.unknown >= 0).any()):
-            samples = replace(revision, frames=[*past, corrected]).reached(observed).flatten(1)
-            linear, experience = revision.with_errors(
-                linearised(observed, samples), state.experience
-            )
-            observed, state = observed.with_errors_of(linear), replace(state, experience=experience)
-        latest = observed.given_earlier(past, unrevised=True)
-        return state, guide_to(Observed(latest, covariance), normal)(corrected, 1.0)
+            return state, frame + covariance.sample(normal)
+
+        # Members that differ, as an ensemble's do, or in frames that a mean covers, are revised.
+        differ = len(known) > 1 or observed.size > len(holes)
+        if revised := differ and self.couples and len(frame) >= FEWEST_MEMBERS:
+            spread = Observed(linear, covariance)
+            (*past, frame), experience = revision(linear, spread, None, state.experience)
+            state = replace(state.revised(past, self.lag), experience=experience)
+        latest = observed.given_earlier(past, unrevised=not revised)
+        guide = guide_to(Observed(latest, covariance), normal)
+        return state, guide(frame + covariance.sample(normal), 1.0)

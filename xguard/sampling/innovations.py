@@ -12,7 +12,18 @@ from xguard.sampling.measurement import Measurement
 
 CANDIDATES = torch.logspace(-6, 0.5, 40, dtype=torch.float64)  # of the climate's variance
 RETENTION = 0.95  # per frame; the wide misses of a cold start must fade
+UNSEEN = 0.1  # of the climate's variance
 MOST_USED = 256  # observations of one variable in one frame
+
+
+def likely_variance(measurement: Measurement, evidence: Tensor | None) -> Tensor:
+    """With the unknown variances as the `evidence` so far has them, or else large."""
+    unknown, variance = measurement.unknown, measurement.variance
+    estimates = variance.new_full((int(unknown.max()) + 2,), UNSEEN)
+    if evidence is not None:
+        means = (evidence.softmax(1) @ CANDIDATES.to(evidence.device))[: len(estimates) - 1]
+        estimates[: len(means)] = means
+    return torch.where(unknown < 0, variance, variance * estimates[unknown])
 
 
 def estimate_errors(

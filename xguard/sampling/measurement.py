@@ -20,7 +20,9 @@ class Measurement:
 
     `values` is (1 or members, count). The error covariance is R = diag(`variance`) + S Sᵀ, with
     S the factor `shared` (count, sources). Where `unknown` (count,) holds a
-    variable's number and not -1, the variance is only the unit in which to estimate it.
+    variable's number and not -1, the variance is only the unit in which to estimate it. `checks`
+    (count, 3) holds each observation's number or -1, the factor on the limit for a gross error,
+    and its unit.
     """
 
     rows: Tensor
@@ -32,6 +34,7 @@ class Measurement:
     unknown: Tensor
     shared: Tensor
     link: Link | None = None
+    checks: Tensor | None = None
 
     @classmethod
     def of_elements(cls, elements: Tensor, frame: Tensor, variance: Tensor) -> "Measurement":
@@ -100,6 +103,7 @@ class Measurement:
             self.unknown[keep],
             self.shared[keep],
             self.link and self.link.where(keep),
+            None if self.checks is None else self.checks[keep],
         )
 
     def of_frame(self, back: int, size: int) -> "Measurement":
@@ -134,6 +138,9 @@ class Measurement:
 
     def __add__(self, other: "Measurement") -> "Measurement":
         assert self.link is None
+        checks = other.checks
+        if checks is not None:
+            checks = torch.cat([checks.new_tensor([-1, torch.inf, 1]).expand(len(self), 3), checks])
         members = max(len(self.values), len(other.values))
         return Measurement(
             torch.cat([self.rows, other.rows + len(self)]),
@@ -145,4 +152,5 @@ class Measurement:
             torch.cat([self.unknown, other.unknown]),
             torch.block_diag(self.shared, other.shared),
             other.link and other.link.after(len(self)),
+            checks,
         )

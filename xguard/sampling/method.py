@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from xguard.priors.prior import Prior
+from xguard.sampling.background import Background
 from xguard.sampling.experience import Experience
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.noise import Noise
@@ -18,7 +19,7 @@ class Step:
     """All that is given about one frame.
 
     `known` (1 or members, state) holds values on the grid, with NaN where there are none. They
-    are exact, but for the standard deviation `background` (state,).
+    are exact, unless they are a `background`.
     """
 
     time: int  # names the valid time, for `Noise`
@@ -26,16 +27,21 @@ class Step:
     pace: Tensor  # how far the phase moves in a step
     observed: Measurement | None = None
     known: Tensor | None = None
-    background: Tensor | None = None
+    background: Background | None = None
 
 
 @dataclass(frozen=True)
 class State:
-    """An ensemble between two steps. Never changed in place, so a task can be run again."""
+    """An ensemble between two steps. Never changed in place, so a task can be run again.
+
+    `verdicts` (count, 4) hold each observation's number, its miss before it was used, its error
+    variance, and whether it was rejected.
+    """
 
     history: Tensor  # (members, frames, state)
     frames: tuple[Tensor, ...] = ()  # made but not yet handed over, oldest first
     experience: Experience = field(default_factory=Experience)
+    verdicts: tuple[Tensor, ...] = ()
 
     def extended(self, new: Tensor, reach: int = 0) -> "State":
         """After the frames `new` (members, frames, state). The history grows up to `reach`."""
@@ -60,7 +66,7 @@ class State:
 
     def to(self, device: torch.device) -> "State":
         frames = tuple(frame.to(device) for frame in self.frames)
-        return State(self.history.to(device), frames, self.experience.to(device))
+        return State(self.history.to(device), frames, self.experience.to(device), self.verdicts)
 
 
 class Method(Protocol):

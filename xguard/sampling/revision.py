@@ -13,10 +13,13 @@ from xguard.sampling.companion import Companion, Projected
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.experience import Experience
 from xguard.sampling.inflation import Innovations, relaxed, survivors
-from xguard.sampling.innovations import estimate_errors
+from xguard.sampling.innovations import estimate_errors, likely_variance
 from xguard.sampling.kalman import FEWEST_MEMBERS, Gain, candidate_tilings, ensemble_covariance
 from xguard.sampling.measurement import Measurement
+from xguard.sampling.method import State
 from xguard.sampling.noise import Noise, Purpose
+from xguard.sampling.nonlinear import linearised
+from xguard.sampling.scrutiny import gross
 
 DRIFT_RETENTION = 0.95  # per update
 
@@ -38,7 +41,35 @@ class Revision:
         """The frames that `seen` measures, (members, frames, state), from the forecast back."""
         return torch.stack(list(self.frames[::-1][: seen.size // self.spread.size]), 1)
 
-    def with_errors(
+    def prepared(self, seen: Measurement, state: State) -> tuple[Measurement, Measurement, State]:
+        """`seen` less gross errors and with all variances known, and its linear stand-in."""
+        forecast, linear, experience = self.reached(seen), seen, state.experience
+        if seen.link:
+            samples = forecast.clone()
+            samples[:, 0] += self.spread.sample(self.noise.at(self.time, Purpose.LINEARISATION))
+            linear = linearised(seen, samples.flatten(1))
+        misfit, checks = linear.values - linear(forecast.flatten(1)), seen.checks
+        kept = torch.ones_like(seen.unknown, dtype=torch.bool)
+        if checks is not None and bool(checks[:, 1].isfinite().any()):
+            spread = (
+                misfit.var(0, correction=0) + Observed(linear, self.spread).own_variance_bound()
+            )
+            likely = replace(linear, variance=likely_variance(linear, experience.errors))
+            shape = self.prior.covariance
+            rejected, misses = gross(likely, misfit.mean(0), spread, shape, experience.misses)
+            kept, experience = ~rejected, replace(experience, misses=misses)
+        if not bool(kept.all()):
+            seen, linear = seen.where(kept), linear.where(kept)
+        linear, experience = self._with_errors(linear, experience)
+        state = replace(state, experience=experience)
+        if checks is not None:
+            variance = torch.full_like(misfit[0], torch.nan).masked_scatter(kept, linear.variance)
+            number, _, unit = checks.T
+            verdict = torch.stack([number, misfit.mean(0) * unit, variance * unit**2, ~kept], 1)
+            state = replace(state, verdicts=(*state.verdicts, verdict[number >= 0].cpu()))
+        return seen.with_errors_of(linear), linear, state
+
+    def _with_errors(
         self, seen: Measurement, experience: Experience
     ) -> tuple[Measurement, Experience]:
         """`seen` with its unknown error variances estimated."""

@@ -1,0 +1,106 @@
+"""Reports that are not independent, as one: those of a site in a step, and those in a cell."""
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from xguard.labels.gridded import Gridded
+from xguard.observations.footprint import CORNER, PLACE, SIZES
+from xguard.observations.pairing import EXTREMES
+from xguard.observations.quantities import Quantity
+from xguard.observations.reports import SITE
+from xguard.observations.screening import outlying
+from xguard.observations.tally import Status, Tally
+
+LEAST_COVERED = {"mean": 0.5, "sum": 0.75, "minimum": 0.75, "maximum": 0.75}
+SHARED_IN_A_CELL = 0.5  # of the error variance, where nothing better is known
+
+
+def one_for_each_step(
+    rows: pd.DataFrame, tally: Tally, gridded: Gridded, known: list[Quantity], *, checked: bool
+) -> pd.DataFrame:
+    """A site's nearest report to an instant, and for an interval its mean or extreme.
+
+    The rows get a `site` number, and an order that their sources do not affect.
+    """
+    site = rows.groupby([*SITE, *CORNER], observed=True).ngroup()
+    rows = rows.assign(site=site.astype(np.int32))
+    keys = [rows[key].to_numpy() for key in ("site", "step", "trajectory")]
+    rows = rows.iloc[np.lexsort([rows[k].to_numpy() for k in ("error", "value", "offset")] + keys)]
+    group = _runs(rows, ["trajectory", "step", "site"])
+    if len(rows) == 0 or group[-1] + 1 == len(rows):
+        return rows
+
+    rows = rows.assign(group=group)
+    repeated = np.bincount(group)[group] > 1
+    parts = [rows[~repeated & ~rows["site"].isin(rows.loc[repeated, "site"])]]
+    for number, own in rows.drop(parts[0].index).groupby("variable"):
+        variable = gridded.variables[known[number].first_variable]
+        if (own.groupby(["group", "offset"])["level"].nunique() > 1).any():
+            raise ValueError(
+                f"The observations of {variable!r} are profiles, and the grid has no levels. "
+                "Select the level that it stands for."
+            )
+        again = own.duplicated(["group", "offset", "value"]).to_numpy()
+        own = tally.without(own, again, Status.DUPLICATED)
+        parts.append(_merged(own, tally, gridded.time_method(variable), checked))
+    return pd.concat(parts).sort_values("group").drop(columns="group")
+
+
+def _runs(rows: pd.DataFrame, keys: list[str]) -> np.ndarray:
+    """Numbers for the runs of equal `keys`."""
+    changes = np.any([np.diff(rows[key].to_numpy()) != 0 for key in keys], 0)
+    return np.concatenate([[0], np.cumsum(changes)])[: len(rows)]
+
+
+def _merged(rows: pd.DataFrame, tally: Tally, method: str | None, checked: bool) -> pd.DataFrame:
+    if method in (None, "point"):
+        distance = rows["offset"].abs()
+        further = distance > distance.groupby(rows["group"]).transform("min")
+        rows = tally.without(rows, further.to_numpy(), Status.NOT_NEAREST_TO_A_STEP)
+    else:
+        if checked:
+            wild = outlying(rows, rows["value"], rows["group"].to_numpy())
+            rows = tally.without(rows, wild, Status.FAR_FROM_THEIR_NEIGHBOURS)
+        short = _coverage(rows) < LEAST_COVERED.get(method, 0.5)
+        rows = tally.without(rows, short, Status.COVERING_TOO_LITTLE_OF_A_STEP)
+    groups, merged = rows.groupby("group"), rows.drop_duplicates("group").copy()
+    tally.merge(rows.index, merged.index[groups.ngroup()])
+    merged["value"] = groups["value"].agg(method[:3] if method in EXTREMES else "mean").to_numpy()
+    for key in ("error", "offset"):
+        merged[key] = groups[key].mean().to_numpy()
+    return merged
+
+
+def _coverage(rows: pd.DataFrame) -> np.ndarray:
+    """The share of its step that each row's group fills, at the pace at which its site reports."""
+    gaps = rows.groupby("group")["offset"].diff()
+    pace = gaps.where(gaps > 0).groupby(rows["site"]).transform("median").fillna(1)
+    count = rows.groupby("group")["offset"].transform("nunique")
+    usual = count.groupby(rows["site"]).transform("median")  # some never report at night
+    return np.maximum(count * pace, count / usual * (usual * pace >= 0.4)).to_numpy() + 1e-3
+
+
+def cells_of(rows: pd.DataFrame, apart: np.ndarray) -> np.ndarray:
+    """A number for each step, cell and kind of report. Rows that stay `apart` get their own.
+
+    Numbers rise in the order of their first rows.
+    """
+    keys = rows[["trajectory", "step", "variable", *SIZES, "duration"]].assign(
+        **{axis: np.floor(rows[axis] + 0.5) for axis in (*PLACE, "layer")},
+        estimated=rows["variance"].isna(),
+        apart=np.where(apart, np.arange(len(rows)), -1),
+    )
+    return keys.groupby(list(keys), sort=False).ngroup().to_numpy()
+
+
+def cell_means(cell: np.ndarray, variance: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+    """The matrix that averages the reports in each `cell`, and the error variance of the result.
+
+    What the grid cannot resolve is much the same for all of them, so only part averages out.
+    """
+    weight = np.where(np.isnan(variance), 1, 1 / variance)
+    weight /= np.bincount(cell, weight)[cell]
+    own, shared = np.bincount(cell, weight**2 * variance), np.bincount(cell, weight * variance**0.5)
+    means = sparse.csr_array((weight, (cell, np.arange(len(cell)))), (len(own), len(cell)))
+    return means, (1 - SHARED_IN_A_CELL) * own + SHARED_IN_A_CELL * shared**2

@@ -1,0 +1,142 @@
+"""Complete a record that has holes, by stochastic expectation-maximisation.
+
+Holes are drawn given all that was seen round them in space and time, and the covariance is fitted
+to the result, in turns. Draws keep the variance that filling with a mean would lose.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from xguard.priors.covariance import Covariance
+from xguard.priors.frames import Frames, pieces
+from xguard.priors.geometry import Geometry
+from xguard.priors.localisation import DENSE_LIMIT, choose_taper, fit_covariance
+
+ROUNDS, ROUNDS_IF_LARGE = 16, 6
+RETUNE_EVERY = 3  # rounds
+SWEEPS = 6  # with a finished model
+ITERATIONS = 40  # of conjugate gradients
+SOFTNESS = 1e-3  # error variance of a seen value in those, which keeps them well conditioned
+LARGEST_PERSISTENCE = 0.95
+
+
+@dataclass(frozen=True)
+class Filler:
+    """The model z_t = `persistence` z_{t-1} + q, with q ~ N(0, `covariance`), for anomalies."""
+
+    geometry: Geometry
+    covariance: Covariance
+    persistence: float
+
+    def fill(self, frames: Frames) -> Frames:
+        holes, generator = frames.values.isnan(), torch.Generator().manual_seed(0)
+        values = frames.values.nan_to_num()
+        for _ in range(SWEEPS):
+            self.sweep(values, holes, frames.position, generator)
+        return frames.replacing(values=values, seen=~holes)
+
+    def sweep(
+        self, values: Tensor, holes: Tensor, position: Tensor, generator: torch.Generator
+    ) -> None:
+        """Draw the `holes` of `values` anew, in place: even frames given the odd, and back."""
+        rho, joined = self.persistence, (position.diff() == 1).float()
+        before, after = (torch.nn.functional.pad(joined, pad) for pad in ((1, 0), (0, 1)))
+        precision = (1 - rho**2 * (1 - before - after))[:, None]
+        dense = int(self.geometry.active.sum()) <= DENSE_LIMIT
+        condition = self._exactly() if dense else self._iteratively
+        count = holes.sum(1)
+        for parity in (0, 1):
+            wanted = ((position % 2 == parity) & (count > 0)).nonzero()[:, 0]
+            wanted = wanted[count[wanted].argsort(stable=True)]
+            cost = max(int(count.max()) ** 2 * dense, values.shape[1])
+            for rows in pieces(wanted, cost) if len(wanted) else ():
+                mean = before[rows, None] * values[rows - 1]
+                mean += after[rows, None] * values[(rows + 1) % len(values)]
+                mean *= rho / precision[rows]
+                root = precision[rows].sqrt()
+                draws = condition((values[rows] - mean) * root, holes[rows], generator)
+                values[rows] = torch.where(holes[rows], mean + draws / root, values[rows])
+
+    def _exactly(self) -> "_Dense":
+        (whole,) = self.covariance.patches
+        inverse = torch.zeros(self.covariance.size, self.covariance.size, dtype=torch.float64)
+        index = whole.index[0]
+        inverse[index[:, None], index] = torch.cholesky_inverse(whole.factor[0].double())
+        return _Dense(inverse)
+
+    def _iteratively(self, values: Tensor, holes: Tensor, generator: torch.Generator) -> Tensor:
+        """Matheron's rule, solved for all frames at once."""
+        draws = self.covariance.sample(lambda n: torch.randn(len(values), n, generator=generator))
+        seen = ~holes & self.geometry.active.flatten()
+        weights, residual = torch.zeros_like(values), (values - draws) * seen
+        direction, size = residual, residual.square().sum(1, keepdim=True)
+        for _ in range(ITERATIONS):
+            image = self.covariance(direction) * seen + SOFTNESS * direction
+            length = size / (direction * image).sum(1, keepdim=True).clamp_min(1e-30)
+            weights, residual = weights + length * direction, residual - length * image
+            previous, size = size, residual.square().sum(1, keepdim=True)
+            direction = residual + size / previous.clamp_min(1e-30) * direction
+        return draws + self.covariance(weights)
+
+
+@dataclass(frozen=True)
+class _Dense:
+    """Conditional draws from the `inverse` of the covariance."""
+
+    inverse: Tensor
+
+    def __call__(self, values: Tensor, holes: Tensor, generator: torch.Generator) -> Tensor:
+        index = (~holes).byte().argsort(dim=1, stable=True)[:, : int(holes.sum(1).max())]
+        real = holes.gather(1, index)
+        local = self.inverse[index[:, :, None], index[:, None]]
+        local *= real[:, :, None] & real[:, None]
+        local.diagonal(dim1=1, dim2=2).add_(~real)
+        root = torch.linalg.cholesky(local)
+        pull = ((values * ~holes).double() @ self.inverse).gather(1, index) * real
+        whitened = torch.linalg.solve_triangular(root, -pull[..., None], upper=False)
+        whitened += torch.randn(whitened.shape, generator=generator)
+        draws = torch.linalg.solve_triangular(root.mT, whitened, upper=True)[..., 0]
+        return values.scatter(1, index, draws.float())
+
+
+def completed(
+    frames: Frames, geometry: Geometry, cycles: tuple[Tensor, Tensor] | None = None
+) -> tuple[Frames, Filler]:
+    """`frames` with their holes in the active cells filled, and the model that did it.
+
+    They are anomalies, unless `cycles` gives a design matrix and the smoother that fits it.
+    """
+    active = geometry.active.flatten()
+    holes, generator = frames.values.isnan() & active, torch.Generator().manual_seed(0)
+    level = frames.values.nanmean(0)
+    size = (frames.values - level).square().nanmean(0).sqrt()
+    values = torch.where(active, (frames.values - level) / size, torch.nan)
+    # A first guess that has the season and the day's weather.
+    usual = values.unflatten(1, geometry.active.shape).nanmean(2).nan_to_num()
+    values = torch.where(holes, usual.repeat_interleave(geometry.cells, 1), values).nan_to_num()
+
+    ends, cycle = frames.ends(2), torch.zeros(1)
+    for turn in range(ROUNDS if int(active.sum()) <= DENSE_LIMIT else ROUNDS_IF_LARGE):
+        if cycles:
+            cycle = cycles[0].float() @ (cycles[1].float() @ values)
+        values -= cycle
+        persistence = _persistence(values, ends, active)
+        residuals, fold = values[ends] - persistence * values[ends - 1], frames.fold[ends]
+        if turn % RETUNE_EVERY == 0:
+            taper = choose_taper(residuals, fold, geometry)
+        filler = Filler(geometry, fit_covariance(residuals, fold, geometry, taper), persistence)
+        filler.sweep(values, holes, frames.position, generator)
+        values += cycle
+    values = torch.where(holes, level + size * values, frames.values)
+    scaled = Filler(geometry, filler.covariance.scaled(size.nan_to_num()), persistence)
+    return frames.replacing(values=values, seen=~holes), scaled
+
+
+def _persistence(values: Tensor, ends: Tensor, active: Tensor) -> float:
+    """Of the differences between neighbours, since a hole's surroundings give the larger scales."""
+    ends = ends[:: 1 + len(ends) * len(active) // 2**22]
+    now, then = (values[ends - back][:, active].diff() for back in (0, 1))
+    ratio = (now * then).sum() / (now.norm() * then.norm()).clamp_min(1e-30)
+    return float(ratio.clamp(0, LARGEST_PERSISTENCE))
