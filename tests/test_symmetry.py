@@ -16,9 +16,7 @@ def test_mirrored_windows_are_exact_images_in_the_records_units(record):
     gridded, prior = Gridded(ds), ds.guard.fit("gaussian").prior
     climatology = prior.climatology
     source = GriddedRecord(gridded, gridded.grid, gridded.steps)
-    feed = Feed(
-        source, prior, torch.device("cpu"), 64, [Reflection("lon", "wind").on(gridded)]
-    )
+    feed = Feed(source, prior, torch.device("cpu"), 64, [Reflection("lon", "wind").on(gridded)])
     windows, phase, _ = feed.random(64, 3, 0, np.random.default_rng(0))
     first_phase = phase - torch.tensor([2 / 365.2425, 0])
     firsts = climatology.decode(windows[:, 0], first_phase).numpy()

@@ -172,7 +172,7 @@ def assimilate(
             ]
         )
     samples, states, verdicts = job.samples(
-        runs, comparison.corrections.root, comparison.quantities
+        runs, comparison.corrections.shared.root, comparison.quantities
     )
     count_rejections(evidence, verdicts)
     details = summary(evidence, reports, job, asked)

@@ -11,18 +11,19 @@ from scipy import sparse
 from xguard.calls.job import Job
 from xguard.dispatch.measuring import bare_measurement
 from xguard.dispatch.run import Doubt
+from xguard.observations.fields import interpolated
 from xguard.observations.quantities import Quantity
 from xguard.priors.prior import Prior
 from xguard.sampling.background import Scale
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.kalman import candidate_tilings
 
-MOST_FRAMES, MOST_ROWS = 24, 256
-SHARES = np.geomspace(0.01, 1.5, 20)  # of the departures' variance
+FRAMES_FOR_SCALE, FRAMES_FOR_SIZE, MOST_ROWS = 24, 200, 256
+SHARES = np.geomspace(0.01, 1.5, 24)  # of the departures' variance
 SMOOTH_SHARES = (0.3, 0.6, 0.9)
 EVIDENT = 6.0  # twice the log likelihood ratio that another scale needs
-LEAST_OWN = 0.1  # of a learned error variance stays with the observation
-SKILFUL = 0.8  # a slope or correlation that earns a background its full weight
+LEAST_OWN = 0.25  # of a learned error variance stays with the observation
+SKILFUL = 0.6  # a slope or correlation that earns a background its full weight
 USELESS = 0.25
 LARGEST_RATIO = 3.0  # of the variability of observations and grid
 FEWEST_FOR_RATIO = 30
@@ -102,26 +103,28 @@ def weigh_background(
 
     variable, direct = rows["variable"].to_numpy(), rows["direct"].to_numpy()
     variance, learned = rows["variance"].to_numpy(copy=True), rows["learned"].to_numpy()
-    entries = operator.tocoo()  # a mean over time counts as if the error lasted
-    columns = entries.col % gridded.size
+    # An estimated error follows the season as the climate's variability does.
+    terms = operator.data if given else interpolated(rows, operator, job.season, gridded.size)
+    columns = operator.indices % gridded.size  # a mean over time counts as if the error lasted
     seen = sparse.csr_array(
-        (entries.data * profile[columns], (entries.row, columns)), (len(rows), gridded.size)
+        (terms * profile[columns], columns, operator.indptr), (len(rows), gridded.size)
     )
     observed, scales = np.unique(variable[direct]), _scales(prior)
-    surprises = np.zeros((len(observed), len(scales), 1 if given else len(SHARES)))
-    candidates = np.empty((len(observed), surprises.shape[2]))
-    for i, number in enumerate(observed):
+    problems = []
+    for number in observed:
         own = np.flatnonzero(direct & (variable == number))
         square = np.mean(rows["misfit"].to_numpy()[own] ** 2)
         variance[variable == number] = np.nan_to_num(variance[variable == number], nan=square)
-        candidates[i] = sizes[number] ** 2 if given else SHARES * square
-        chosen = rows.iloc[own].assign(variance=variance[own])
-        surprises[i] = _surprises(prior, scales, candidates[i], chosen, seen[own])
-    best = int((surprises.min(2).sum(0) + EVIDENT * (np.arange(len(scales)) > 0)).argmin())
-    for i, number in enumerate(observed):
-        sizes[number] = np.sqrt(candidates[i, surprises[i, best].argmin()])
-        own = variable == number
-        reach = (seen[np.flatnonzero(own)].sum(1) * sizes[number]) ** 2
+        candidates = sizes[[number]] ** 2 if given else SHARES * square
+        problems.append((candidates, rows.iloc[own].assign(variance=variance[own]), seen[own]))
+    surprise = EVIDENT * (np.arange(len(scales)) > 0)
+    for problem in problems:
+        surprise += _surprises(prior, scales, *problem, FRAMES_FOR_SCALE).min(1)
+    scale = scales[surprise.argmin()]
+    for number, problem in zip(observed, problems, strict=True):
+        best = _surprises(prior, [scale], *problem, FRAMES_FOR_SIZE).argmin()
+        sizes[number], own = np.sqrt(problem[0][best]), np.flatnonzero(variable == number)
+        reach = (seen[own].sum(1) * sizes[number]) ** 2
         variance[own] = split_error(variance[own], learned[own], reach)
     if len(observed) and not given:  # the others are taken to be as good, for their variability
         ratio = np.mean(sizes[observed] / np.maximum(typical[observed], 1e-300))
@@ -133,7 +136,7 @@ def weigh_background(
             "background=, or ignore them with background=False."
         )
     by_element = gridded.variable_of.repeat(job.shape[1])
-    return Doubt(sizes[by_element] * profile, weights[by_element], scales[best]), variance
+    return Doubt(sizes[by_element] * profile, weights[by_element], scale, not given), variance
 
 
 def split_error(
@@ -154,6 +157,7 @@ def _surprises(
     variances: np.ndarray,
     rows: pd.DataFrame,
     operator: sparse.csr_array,
+    most_frames: int,
 ) -> np.ndarray:
     """Twice the negative log likelihood of one variable's misfits, as (scales, variances).
 
@@ -164,7 +168,7 @@ def _surprises(
     smooth = {s.length: Scale(s.length, 1.0).correlation(prior) for s in scales if s.share}
     rough, sizes = Scale().correlation(prior), torch.tensor(variances)[:, None, None]
     surprise = np.zeros((len(scales), len(variances)))
-    for own in frames[:: -(-len(frames) // MOST_FRAMES)]:
+    for own in frames[:: -(-len(frames) // most_frames)]:
         own = own[:: -(-len(own) // MOST_ROWS)]
         seen, chosen = bare_measurement(operator[own]), rows.iloc[own]
         total, learned, misfit = (

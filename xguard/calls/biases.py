@@ -35,14 +35,14 @@ class Learned:
 class Corrections:
     """For each row. The `variance` is NaN if unknown, and `doubt` is that of a guessed bias.
 
-    `station` is the row of `root`, which correlates the errors, or -1.
+    `station` is its site among the `shared` errors, or -1.
     """
 
     bias: np.ndarray
     variance: np.ndarray
     doubt: np.ndarray
     station: np.ndarray
-    root: np.ndarray
+    shared: SharedErrors
     counts: dict[str, int]  # of stations, by where their bias came from
     habits: Habits
     learned: Learned
@@ -62,19 +62,21 @@ def corrections(
     habits = learn_habits(ledger, clock)
     bias, variance = habits.at(rows, np.where(stations, habits.find(rows), -1), clock)
     residual = np.where(stations & rows["error"].isna(), departure - np.nan_to_num(bias), np.nan)
-    shared = learn_shared_errors(rows, residual, job.gridded.grid)
+    shared = learn_shared_errors(rows, residual, job.gridded.grid, clock)
     if earlier and len(earlier.shared.sites) > len(shared.sites):
         shared = earlier.shared
-    station, root, origins = shared.find(rows), shared.root, {"the overlap": np.isfinite(bias)}
+    station, used, origins = shared.find(rows), shared, {"the overlap": np.isfinite(bias)}
 
     if saved:
         listed = (site := saved.find(rows)) >= 0
         bias[listed], own = (values[listed] for values in saved.habits.at(rows, site, clock))
         variance[listed] = np.where(np.isnan(own), variance[listed], own)
         origins = {"the table": listed, "the overlap": origins["the overlap"] & ~listed}
-        if saved.root.size:
-            station, root = np.where(listed & saved.root[site].any(1), site, -1), saved.root
+        if saved.shared:
+            rooted = np.flatnonzero(saved.shared.root.any(1))
+            station, used = np.where(np.isin(site, rooted), site, -1), saved.shared
     variance = np.where(np.isnan(variance), pooled_variance(rows, ledger), variance)
+    variance *= used.factor(station, rows["step"].to_numpy(), clock) ** 2
 
     free = stations & np.isnan(bias)
     height = height_bias(rows, operator, job)
@@ -87,7 +89,7 @@ def corrections(
     counts = {origin: rows["site"][own & rows["used"]].nunique() for origin, own in origins.items()}
     learned = Learned(ledger, anomalies, shared)
     return Corrections(
-        bias + climate * guess, variance, climate**2 * doubt, station, root, counts, habits, learned
+        bias + climate * guess, variance, climate**2 * doubt, station, used, counts, habits, learned
     )
 
 

@@ -11,9 +11,9 @@ from xguard.observations.fields import expected, interpolated
 from xguard.observations.footprint import averaging
 from xguard.observations.merging import one_for_each_step
 from xguard.observations.quantities import Quantity
-from xguard.observations.reports import BLOCK
 from xguard.observations.screening import TERRAIN, far_from_climate, units_fault
 from xguard.observations.tally import Status, Tally
+from xguard.observations.timing import BLOCK
 
 HEAVY_TAILS = 2.0  # how much wider the limits are for a warped variable, such as rain
 

@@ -21,6 +21,7 @@ from xguard.observations.merging import cell_means, cells_of
 from xguard.observations.quantities import Quantity
 from xguard.observations.reports import Reports
 from xguard.observations.screening import outlying, unteachable
+from xguard.observations.shared_errors import SharedErrors
 from xguard.observations.tally import Status, Tally
 from xguard.observations.timing import is_instant
 
@@ -115,8 +116,9 @@ def weigh(comparison: Comparison, job: Job, window: Window, asked: Treatment) ->
 
     met, background = rows["departure"].notna().to_numpy(), None
     weights = comparison.weights
+    rows["direct"] = rows["variable"] < len(weights)
     if met.any() or asked.background_error or not weights.all():
-        direct = rows["sound"] & (rows["variable"] < len(weights))
+        direct = rows["sound"] & rows["direct"]
         overlap = rows.assign(misfit=rows["departure"] - rows["bias"], direct=direct)[met]
         background, rows.loc[met, "variance"] = weigh_background(
             overlap, operator[met], known, job, asked.background_error, weights
@@ -125,10 +127,9 @@ def weigh(comparison: Comparison, job: Job, window: Window, asked: Treatment) ->
     if job.forcing:
         forced = interpolated(rows, operator, job.response, job.gridded.size)
         plain = [replace(quantity, function=None) for quantity in known]
-        linear = rows["variable"] < len(weights)
-        rows["debiased"] -= expected(rows, operator, forced, plain, job.shape) * linear
+        rows["debiased"] -= expected(rows, operator, forced, plain, job.shape) * rows["direct"]
 
-    cell = cells_of(rows, apart=rows["correlated"].to_numpy() >= 0)
+    cell = cells_of(rows, apart=rows["familiar"].to_numpy())
     if asked.qc and (wild := _wild_in_cell(rows, cell)).any():
         rows, operator = (
             tally.without(rows, wild, Status.FAR_FROM_THEIR_NEIGHBOURS),
@@ -136,7 +137,7 @@ def weigh(comparison: Comparison, job: Job, window: Window, asked: Treatment) ->
         )
         cell = pd.factorize(cell[~wild])[0]
     rows = rows.assign(reading=cell)
-    readings, trajectory = _readings(rows, operator)
+    readings, trajectory = _readings(rows, operator, found.shared)
     usable = window.usable if weights.any() else window.usable[:0]
     each = [readings[trajectory == i] for i in range(len(job.gridded.trajectories))]
     return Evidence(comparison, rows, operator, each, background, usable, reach)
@@ -159,6 +160,7 @@ def _with_errors(rows: pd.DataFrame, found: Corrections, asked: Treatment) -> pd
         debiased=rows["value"] - np.where(dry, 0, bias),
         variance=variance + found.doubt * asked.corrects_bias,
         learned=learned,
+        familiar=learned & ~np.isnan(variance) & (found.station >= 0),
         correlated=np.where(correlated, found.station, -1),
     )
 
@@ -180,21 +182,28 @@ def _wild_in_cell(rows: pd.DataFrame, cell: np.ndarray) -> np.ndarray:
     return wild
 
 
-def _readings(rows: pd.DataFrame, operator: sparse.csr_array) -> tuple[Readings, np.ndarray]:
+def _readings(
+    rows: pd.DataFrame, operator: sparse.csr_array, shared: SharedErrors
+) -> tuple[Readings, np.ndarray]:
     """One for each cell, and its trajectory."""
     means, variance = cell_means(rows["reading"].to_numpy(), rows["variance"].to_numpy())
     first = rows.drop_duplicates("reading")
     merged = means @ operator
     merged.sort_indices()
+    station = first["correlated"].to_numpy(int)
+    keys = pd.util.hash_pandas_object(shared.sites, index=False).to_numpy() >> 12  # fits a float
+    at_one_step = (first["duration"] == 0) & ~first["between"] & first["direct"]
     readings = Readings(
         step=first["step"].to_numpy(int),
         operator=merged,
         quantity=first["variable"].to_numpy(int),
         value=means @ rows["debiased"].to_numpy(),
         variance=variance,
-        station=first["correlated"].to_numpy(int),
+        station=station,
         number=np.arange(len(first)),
         tolerance=first["tolerance"].to_numpy(float),
+        key=np.append(keys.astype(float), 0)[station],
+        persistence=np.append(shared.persistence, 0)[station] * at_one_step.to_numpy(),
     )
     return readings, first["trajectory"].to_numpy()
 

@@ -28,6 +28,7 @@ from xguard.sampling.method import State
 
 VERSION = 1
 MARK = "xguard_restart_version"
+SHARED = ("root", "persistence", "cycle")
 KEPT_ATTRIBUTES = ("units", "standard_name", "axis", "positive")
 
 
@@ -117,7 +118,11 @@ def read_restart(path: Path, gridded: Gridded, model: Model | None) -> Restart |
         for sums in (groups["/departures"], groups["/anomalies"])
     )
     shared = groups["/shared_errors"]
-    learned = Learned(departures, anomalies, SharedErrors(_sites(shared), shared["root"].values))
+    learned = Learned(
+        departures,
+        anomalies,
+        SharedErrors(_sites(shared), *(shared[name].values for name in SHARED)),
+    )
     return Restart(path, frames, last, experience, learned)
 
 
@@ -181,7 +186,9 @@ def write_restart(
     """Write atomically: `path` holds either the old restart or all of the new."""
     groups = {
         "/": _latest_frames(job, states, last),
-        "/shared_errors": _table(learned.shared.sites, root=learned.shared.root),
+        "/shared_errors": _table(
+            learned.shared.sites, **{name: getattr(learned.shared, name) for name in SHARED}
+        ),
     }
     for name, ledger in (("/departures", learned.departures), ("/anomalies", learned.anomalies)):
         groups[name] = _table(ledger.sites, taught=ledger.taught, products=ledger.products)

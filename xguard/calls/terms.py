@@ -51,6 +51,11 @@ class Terms:
         """The mean of the warped frames."""
         return self.climatology.mean(torch.tensor(self.phase(steps, trajectory))).numpy()
 
+    def season(self, steps: np.ndarray, trajectory: int) -> np.ndarray:
+        """The climate's standard deviation, over its mean for the year."""
+        scale = self.climatology.scale(torch.tensor(self.gridded.clock.phase(steps)))
+        return (scale / self.climatology.deviation[0]).nan_to_num(1).numpy()
+
     def frames(self, steps: np.ndarray, trajectory: int) -> np.ndarray:
         """The dataset's own, warped, and averaged over any members."""
         return self.warp_frames(self.gridded.states(steps, trajectory)).mean(0, dtype=float)

@@ -8,7 +8,7 @@ from torch import Tensor
 from xguard.dispatch.run import Common, Readings
 from xguard.observations.quantities import evaluate
 from xguard.sampling.link import Link
-from xguard.sampling.measurement import Measurement
+from xguard.sampling.measurement import Measurement, Origins
 
 LARGEST_SHARE = 0.98  # of a station's error variance that can be correlated with others
 CLIMATE_SAMPLES = 64
@@ -66,6 +66,7 @@ def measurement(
 
     entries = readings.operator.tocoo()
     weights = entries.data * scale[entries.col] / np.where(derived, 1, unit)[entries.row]
+    origins = readings.number, unit, readings.tolerance, readings.key, readings.persistence
     return Measurement(
         rows=tensor(entries.row, torch.long),
         columns=tensor(entries.col, torch.long),
@@ -76,7 +77,7 @@ def measurement(
         unknown=tensor(np.where(missing, readings.quantity, -1), torch.long),
         shared=tensor(shared),
         link=link,
-        checks=tensor(np.column_stack([readings.number, readings.tolerance, unit]), torch.float64),
+        origins=Origins(*(tensor(column, torch.float64) for column in origins)),
     )
 
 

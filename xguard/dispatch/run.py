@@ -19,7 +19,8 @@ class Readings:
 
     `quantity` is a number among `Common.quantities`. `station` is the row of `Common.error_root`
     that correlates each error with others, or -1. `number` names each in the sampler's verdicts,
-    and `tolerance` multiplies the limit for a gross error.
+    and `tolerance` multiplies the limit for a gross error. `key` names the station from call to
+    call, and `persistence` is the correlation of its errors a step apart.
     """
 
     step: np.ndarray
@@ -30,6 +31,8 @@ class Readings:
     station: np.ndarray
     number: np.ndarray
     tolerance: np.ndarray
+    key: np.ndarray
+    persistence: np.ndarray
 
     def between(self, first: int, stop: int) -> "Readings":
         return self[slice(*np.searchsorted(self.step, [first, stop]))]
@@ -42,12 +45,14 @@ class Readings:
 class Doubt:
     """A background's anomalies count with `weight`, and then have the standard `deviation`.
 
-    Both are (state,). A weight of zero leaves the value unknown.
+    Both are (state,). A weight of zero leaves the value unknown. A `seasonal` deviation is the
+    year's mean, and follows the climate's.
     """
 
     deviation: np.ndarray
     weight: np.ndarray
     scale: Scale
+    seasonal: bool
 
 
 @dataclass(frozen=True)

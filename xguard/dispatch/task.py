@@ -108,8 +108,8 @@ def _step(run: Run, row: int, common: Common, prior: Prior, noise: Noise) -> Ste
     if (values := _known(run, row)) is not None:
         known = climatology.encode(torch.tensor(values), phase)
         if (doubt := run.background) is not None and number >= run.first:
-            scale, weight = climatology.scale(phase)[0], torch.tensor(doubt.weight).float()
-            known = known - (1 - weight) * known.mean(0)
+            scale = (climatology.deviation if doubt.seasonal else climatology.scale(phase))[0]
+            known = known - torch.tensor(1 - doubt.weight).float() * known.mean(0)
             deviation = torch.where(scale > 0, torch.tensor(doubt.deviation) / scale, 0)
             step = replace(step, background=Background(deviation.float().to(device), doubt.scale))
         step = replace(step, known=known.to(device))

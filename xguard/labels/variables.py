@@ -35,6 +35,11 @@ def is_air_temperature(variable: xr.DataArray) -> bool:
     return is_temperature(variable.attrs.get("units")) and not other
 
 
+def is_restless(variable: xr.DataArray) -> bool:
+    """Whether it never holds one value for long, as the sea under ice or a calm can."""
+    return is_air_temperature(variable) or converts(variable.attrs.get("units"), "Pa")
+
+
 def ground_height(ds: xr.Dataset) -> tuple[str, float] | None:
     """The variable that holds the height of the ground, and its factor to metres."""
     for wanted in ("surface_altitude", "surface_geopotential", "altitude", None):

@@ -29,10 +29,10 @@ BiasTable: TypeAlias = xr.Dataset | pd.DataFrame | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class SavedHabits:
-    """`root` (sites, modes) correlates their errors. Sites may lack a name, or a place."""
+    """Both are for the same sites, which may lack a name or a place."""
 
     habits: Habits
-    root: np.ndarray
+    shared: SharedErrors | None = None
 
     def find(self, rows: pd.DataFrame) -> np.ndarray:
         """Each row's site, or -1."""
@@ -53,8 +53,7 @@ def to_table(
 ) -> xr.Dataset:
     """`places` are those of the sites. `units` holds each variable's, and its prior's power."""
     sites = habits.sites
-    row = shared.find(sites.assign(site=np.arange(len(sites))))
-    root = np.concatenate([shared.root, np.zeros((1, shared.root.shape[1]), np.float32)])[row]
+    shared = shared.of(shared.find(sites.assign(site=np.arange(len(sites)))), sites)
     table = xr.Dataset(
         {
             "variable": ("site", sites["quantity"].to_numpy(object)),
@@ -64,10 +63,9 @@ def to_table(
             "power": ("site", [units[name][1] for name in sites["quantity"]]),
             "bias_cycle": (("site", "harmonic"), habits.weights[:, 1:]),
             "bias_covariance": (("site", "term", "other_term"), habits.doubt),
-            "error_correlation_root": (
-                ("site", "mode"),
-                root if root.size else np.zeros((len(row), 1)),
-            ),
+            "error_cycle": (("site", "harmonic"), shared.cycle),
+            "error_persistence": ("site", shared.persistence),
+            "error_correlation_root": (("site", "mode"), shared.root),
             **{name: ("site", sites[name].to_numpy(float)) for name in EXTENT},
         },
         {"harmonic": list(TERMS[1:]), "station": ("site", sites["station"].to_numpy(object))},
@@ -113,15 +111,15 @@ def from_table(source: BiasTable, gridded: Gridded, powers: dict[str, float]) ->
         )
         weights, sites = weights[: len(means)], sites.groupby(site).first()
         weights[:, 0] = means["bias"]
-        return SavedHabits(
-            Habits(sites, weights, doubt[: len(means)], means["noise"].to_numpy()), np.empty((0, 0))
-        )
+        return SavedHabits(Habits(sites, weights, doubt[: len(means)], means["noise"].to_numpy()))
     weights[:, 1:], doubt = table["bias_cycle"].values, table["bias_covariance"].values
     habits = Habits(
         sites, weights * factor[:, None], doubt * factor[:, None, None] ** 2, noise * factor**2
     )
-    root = table["error_correlation_root"].values.astype(np.float32)
-    return SavedHabits(habits, root if root.any() else root[:0])
+    shared = (
+        table[f"error_{name}"].values for name in ("correlation_root", "persistence", "cycle")
+    )
+    return SavedHabits(habits, SharedErrors(sites, *shared))
 
 
 def _open(source: BiasTable) -> xr.Dataset:

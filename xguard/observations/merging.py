@@ -5,11 +5,12 @@ import pandas as pd
 from scipy import sparse
 
 from xguard.labels.gridded import Gridded
+from xguard.labels.variables import is_restless
 from xguard.observations.footprint import CORNER, PLACE, SIZES
 from xguard.observations.pairing import EXTREMES
 from xguard.observations.quantities import Quantity
 from xguard.observations.reports import SITE
-from xguard.observations.screening import outlying
+from xguard.observations.screening import outlying, stuck
 from xguard.observations.tally import Status, Tally
 
 LEAST_COVERED = {"mean": 0.5, "sum": 0.75, "minimum": 0.75, "maximum": 0.75}
@@ -25,32 +26,37 @@ def one_for_each_step(
     """
     site = rows.groupby([*SITE, *CORNER], observed=True).ngroup()
     rows = rows.assign(site=site.astype(np.int32))
-    keys = [rows[key].to_numpy() for key in ("site", "step", "trajectory")]
-    rows = rows.iloc[np.lexsort([rows[k].to_numpy() for k in ("error", "value", "offset")] + keys)]
-    group = _runs(rows, ["trajectory", "step", "site"])
-    if len(rows) == 0 or group[-1] + 1 == len(rows):
+    keys = ["trajectory", "step", "site", "offset", "level", "value", "error"]
+    rows = rows.iloc[np.lexsort([rows[key].to_numpy() for key in keys[::-1]])]
+    rows = tally.without(rows, _repeats(rows, keys[:-1]), Status.DUPLICATED)
+    if (profiles := _repeats(rows, keys[:4]) & ~_repeats(rows, keys[:5])).any():
+        raise ValueError(
+            f"The observations of {rows['quantity'].iloc[profiles.argmax()]!r} are profiles, and "
+            "the grid has no levels. Select the level that it stands for."
+        )
+    if checked:
+        restless = [i for i, name in enumerate(gridded.variables) if is_restless(gridded.ds[name])]
+        rows = tally.without(rows, stuck(rows, rows["variable"].isin(restless)), Status.STUCK)
+    if not (repeated := _repeats(rows, keys[:3])).any():
         return rows
 
-    rows = rows.assign(group=group)
-    repeated = np.bincount(group)[group] > 1
-    parts = [rows[~repeated & ~rows["site"].isin(rows.loc[repeated, "site"])]]
-    for number, own in rows.drop(parts[0].index).groupby("variable"):
-        variable = gridded.variables[known[number].first_variable]
-        if (own.groupby(["group", "offset"])["level"].nunique() > 1).any():
-            raise ValueError(
-                f"The observations of {variable!r} are profiles, and the grid has no levels. "
-                "Select the level that it stands for."
-            )
-        again = own.duplicated(["group", "offset", "value"]).to_numpy()
-        own = tally.without(own, again, Status.DUPLICATED)
-        parts.append(_merged(own, tally, gridded.time_method(variable), checked))
+    rows = rows.assign(group=np.cumsum(~repeated))
+    frequent = rows["site"].isin(rows["site"][repeated])
+    parts = [rows[~frequent]]
+    for number, own in rows[frequent].groupby("variable"):
+        method = gridded.time_method(gridded.variables[known[number].first_variable])
+        parts.append(_merged(own, tally, method, checked))
     return pd.concat(parts).sort_values("group").drop(columns="group")
 
 
-def _runs(rows: pd.DataFrame, keys: list[str]) -> np.ndarray:
-    """Numbers for the runs of equal `keys`."""
-    changes = np.any([np.diff(rows[key].to_numpy()) != 0 for key in keys], 0)
-    return np.concatenate([[0], np.cumsum(changes)])[: len(rows)]
+def _repeats(rows: pd.DataFrame, keys: list[str]) -> np.ndarray:
+    """Whether each row has the `keys` of the one before."""
+    same = np.ones(len(rows), bool)
+    for key in keys:
+        values = rows[key].to_numpy()
+        same[1:] &= values[1:] == values[:-1]
+    same[:1] = False
+    return same
 
 
 def _merged(rows: pd.DataFrame, tally: Tally, method: str | None, checked: bool) -> pd.DataFrame:

@@ -24,6 +24,7 @@ from xguard.observations.reading import flatten
 from xguard.observations.roles import vertical_variable
 from xguard.observations.tally import Status
 from xguard.observations.timing import (
+    BLOCK,
     labelled_steps,
     lengths,
     require_same_kind,
@@ -34,7 +35,6 @@ from xguard.observations.timing import (
 )
 
 SITE = ["quantity", *PLACE, "layer", *SIZES, "duration", "station"]
-BLOCK = 2**19  # rows that are worked on at once
 TYPES = {
     **dict.fromkeys([*PLACE, "layer", *SIZES, *CORNER, "duration", "value", "error"], np.float64),
     **dict.fromkeys(["offset", "level", "altitude"], np.float32),
@@ -178,13 +178,11 @@ def _columns(
         block = _block(gridded, quantity, table.isel(obs=rows), name, amount, own_error)
         for key, values in block.items():
             values = np.asarray(values).astype(TYPES[key])
-            if values.ndim == 0 or (key not in columns and not values.any()):
-                continue
-            columns.setdefault(key, np.zeros(count, TYPES[key]))[rows] = values
-    scalars = {key: np.asarray(v, np.float32) for key, v in block.items() if np.ndim(v) == 0}
-    columns = dict.fromkeys(TYPES, np.zeros((), np.int8)) | scalars | columns
-    if np.ndim(block["error"]) == 0:
-        columns["error"] = np.asarray(block["error"], float)
+            if values.ndim and (key in columns or values.any()):
+                columns.setdefault(key, np.zeros(count, TYPES[key]))[rows] = values
+    for key in set(TYPES) - set(columns):
+        constant = np.ndim(block[key]) == 0 and block[key] != 0
+        columns[key] = np.array(block[key], TYPES[key]) if constant else np.zeros((), np.int8)
     columns["value"] = np.broadcast_to(columns["value"], count).astype(float, copy=False)
     if "station" in table.variables:
         codes, names = pd.factorize(table["station"].values)

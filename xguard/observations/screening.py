@@ -13,6 +13,9 @@ FEWEST_FOR_MEDIAN = 3
 FEWEST_FOR_UNITS, FEWEST_FOR_FACTOR = 5, 30
 TERRAIN = 20.0  # kelvin by which a station can differ from its cell, mostly through height
 MAD = 1.4826
+SHORTEST_STUCK = 6  # reports
+UNLIKELY = 1e-9
+FINE = 0.1  # the share of repeats at a station that reports many digits
 
 
 def far_from_climate(rows: pd.DataFrame, allowance: float) -> np.ndarray:
@@ -58,6 +61,30 @@ def outlying(rows: pd.DataFrame, values: pd.Series, group: np.ndarray) -> np.nda
     enough = (groups.transform("count") >= FEWEST_FOR_MEDIAN) & (rows["power"] == 1)
     scatter = np.maximum(scatter, rows["error"].fillna(0))
     return (enough & (miss > OUTLYING * scatter)).to_numpy()
+
+
+def stuck(rows: pd.DataFrame, watched: pd.Series) -> np.ndarray:
+    """Runs of one value that are too long for chance, given how often their station repeats itself.
+
+    `rows` are in order of time. A station that reports finely loses that value wherever it recurs.
+    """
+    order = np.flatnonzero(watched & ~rows["on_grid"])
+    site = rows["site"].to_numpy(int)[order] * (1 + rows["trajectory"].to_numpy(int).max(initial=0))
+    site += rows["trajectory"].to_numpy()[order]
+    order, site = order[by_site := site.argsort(kind="stable")], site[by_site]
+    value, found = rows["value"].to_numpy()[order], np.zeros(len(rows), bool)
+    same = np.append(False, (np.diff(site) == 0) & (np.diff(value) == 0))[: len(order)]
+    length = np.bincount(run := np.cumsum(~same))[run]
+    if length.max(initial=0) < SHORTEST_STUCK:
+        return found
+    site = np.unique(site, return_inverse=True)[1]
+    # A long run counts as one repeat, or it would excuse itself.
+    runs = np.bincount(site, ~same)
+    chance = ((np.bincount(site, ~same & (length > 1)) + 1) / (runs + 1))[site]
+    long = (length >= SHORTEST_STUCK) & (chance ** (length - 1) < UNLIKELY)
+    pairs = pd.MultiIndex.from_arrays([site, value])
+    found[order] = long | (pairs.isin(pairs[long]) & (chance < FINE))
+    return found
 
 
 def unteachable(rows: pd.DataFrame, departure: np.ndarray) -> np.ndarray:

@@ -8,7 +8,8 @@ import pandas as pd
 from xguard.labels.calendars import DAY
 from xguard.labels.clock import Clock
 from xguard.observations.ledger import Ledger, find_sites
-from xguard.observations.reports import BLOCK, SITE
+from xguard.observations.reports import SITE
+from xguard.observations.timing import BLOCK
 
 FEWEST_FOR_STATION = 10  # overlapping reports
 FEWEST_FOR_VARIABLE = 3

@@ -26,6 +26,7 @@ class Status(IntEnum):
     FAR_FROM_THE_CLIMATE = 14
     FAR_FROM_THEIR_NEIGHBOURS = 15
     FAR_FROM_THE_ENSEMBLE = 16
+    STUCK = 17
 
     @property
     def text(self) -> str:

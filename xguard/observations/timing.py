@@ -20,6 +20,7 @@ from xguard.labels.gridded import Gridded
 from xguard.labels.months import MonthClock
 from xguard.observations.reading import edges
 
+BLOCK = 2**19  # rows that are worked on at once
 LONG = 1.2  # steps; a month of 31 days is still one
 
 
@@ -121,18 +122,23 @@ def labelled_steps(
     gridded: Gridded, variable: Hashable, part: xr.Dataset, name: Hashable
 ) -> np.ndarray:
     """The steps of the time labels in `part`, whether or not they have a value."""
-    timing = timings(gridded, variable, part, name)
-    steps, exact = timing["step"], np.abs(timing["offset"]) < TOLERANCE
-    ends = steps + timing["offset"]
-    if is_instant(gridded, variable) and exact.any() and not timing["duration"].any():
-        gaps = np.diff(np.unique(ends[np.isfinite(ends)]))
-        if (
-            len(gaps) and np.median(gaps) < 0.6
-        ):  # hourly reports do not call for the next day's step
-            steps = steps[
-                (steps >= np.nanmin(ends) - TOLERANCE) & (steps <= np.nanmax(ends) + TOLERANCE)
-            ]
-    return pd.unique(steps)
+    time, blocks = part.variables["time"], [part]
+    if time.size > BLOCK:
+        starts = range(0, time.shape[0], max(1, BLOCK * time.shape[0] // time.size))
+        blocks = [part.isel({time.dims[0]: slice(i, i + starts.step)}) for i in starts]
+    found = []
+    for block in blocks:
+        timing = timings(gridded, variable, block, name)
+        instants = timing["duration"] == 0
+        found.append(np.unique(timing["step"] + 0.999 * timing["offset"].round(2) * instants))
+    positions = np.unique(np.concatenate(found))
+    positions = positions[np.isfinite(positions)]
+    steps = np.unique(positions.round())
+    regular = len(positions) > 1 and np.median(np.diff(positions)) < 0.6
+    # Hourly reports up to 23:00 do not call for the next midnight's frame.
+    if is_instant(gridded, variable) and regular and np.isin(steps, positions).mean() >= 0.5:
+        return steps[(steps >= positions[0]) & (steps <= positions[-1])]
+    return steps
 
 
 def is_instant(gridded: Gridded, variable: Hashable) -> bool:

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from xguard.priors.covariance import Normal
 from xguard.priors.prior import Prior
 from xguard.sampling import conditioning
 from xguard.sampling.companion import MOST_OBSERVED, MOST_VALUES, Companion, modes_of
@@ -13,7 +12,7 @@ from xguard.sampling.filtering import Filter
 from xguard.sampling.kalman import FEWEST_MEMBERS
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State, Step
-from xguard.sampling.noise import Noise, Purpose
+from xguard.sampling.noise import Noise, Purpose, centred
 from xguard.sampling.nonlinear import guide_to
 from xguard.sampling.revision import Revision
 
@@ -53,7 +52,7 @@ class Coupled(Filter):
             (*past, _), experience = revision(linear, observed, companion, experience)
             state = state.revised(past, self.lag)
             if members >= FEWEST_MEMBERS:
-                normal, perturbations = _centred(normal), _centred(perturbations)
+                normal, perturbations = centred(normal), centred(perturbations)
         state = self._keeping(replace(state, experience=experience), experience.companion, prior)
         if seen.link or seen.size > prior.geometry.size:
             observed = Observed(seen.given_earlier(past), prior.covariance)
@@ -82,13 +81,3 @@ class Coupled(Filter):
         lag = min(self.lag, MOST_VALUES // (frames * modes.rank**2))
         rows, columns = max(frames, lag) * modes.rank, frames * modes.rank
         return state.knowing(companion=errors[-rows:, -columns:])
-
-
-def _centred(normal: Normal) -> Normal:
-    """Noise that leaves the members' mean alone. Their sample variance is unchanged."""
-
-    def centred(count: int) -> Tensor:
-        values = normal(count)
-        return values - values.mean(0)
-
-    return centred

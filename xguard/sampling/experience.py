@@ -23,6 +23,7 @@ class Experience:
     companion: Tensor | None = None  # see `Companion.errors`
     errors: Tensor | None = None  # see `estimate_errors`
     misses: Tensor | None = None  # see `gross`
+    reported: Tensor | None = None  # see `remembered`
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

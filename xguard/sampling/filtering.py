@@ -13,7 +13,7 @@ from xguard.sampling.inflation import scattered
 from xguard.sampling.kalman import FEWEST_MEMBERS
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State, Step
-from xguard.sampling.noise import Noise, Purpose
+from xguard.sampling.noise import Noise, Purpose, centred
 from xguard.sampling.nonlinear import guide_to
 from xguard.sampling.revision import Revision
 
@@ -81,6 +81,8 @@ class Filter(ABC):
             return state, frame
         covariance = step.background.beyond_spread(prior, known)
         state, normal = state.knowing(companion=None), noise.at(step.time, Purpose.BACKGROUND)
+        together = self.couples and len(frame) >= FEWEST_MEMBERS
+        normal = centred(normal) if together else normal
         if observed:
             revision = Revision(prior, [*past, frame], covariance, step.time, noise)
             observed, linear, state = revision.prepared(observed, state)
@@ -89,7 +91,7 @@ class Filter(ABC):
 
         # Members that differ, as an ensemble's do, or in frames that a mean covers, are revised.
         differ = len(known) > 1 or observed.size > len(holes)
-        if revised := differ and self.couples and len(frame) >= FEWEST_MEMBERS:
+        if revised := differ and together:
             spread = Observed(linear, covariance)
             (*past, frame), experience = revision(linear, spread, None, state.experience)
             state = replace(state.revised(past, self.lag), experience=experience)

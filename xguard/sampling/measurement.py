@@ -3,12 +3,33 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from xguard.priors.covariance import Normal
 from xguard.sampling.link import Link
+
+
+class Origins(NamedTuple):
+    """For each observation, in float64: its `number` or -1, and the `unit` that it is scaled by.
+
+    `tolerance` multiplies the limit for a gross error. `persistence` is the correlation of its
+    error with that of its `station` a step before.
+    """
+
+    number: Tensor
+    unit: Tensor
+    tolerance: Tensor
+    station: Tensor
+    persistence: Tensor
+
+    def after(self, count: int) -> "Origins":
+        """With `count` values of the grid in front."""
+        pairs = zip(self, (-1, 1, torch.inf, 0, 0), strict=True)
+        return Origins(*(F.pad(column, (count, 0), value=value) for column, value in pairs))
 
 
 @dataclass(frozen=True)
@@ -20,9 +41,7 @@ class Measurement:
 
     `values` is (1 or members, count). The error covariance is R = diag(`variance`) + S Sᵀ, with
     S the factor `shared` (count, sources). Where `unknown` (count,) holds a
-    variable's number and not -1, the variance is only the unit in which to estimate it. `checks`
-    (count, 3) holds each observation's number or -1, the factor on the limit for a gross error,
-    and its unit.
+    variable's number and not -1, the variance is only the unit in which to estimate it.
     """
 
     rows: Tensor
@@ -34,7 +53,7 @@ class Measurement:
     unknown: Tensor
     shared: Tensor
     link: Link | None = None
-    checks: Tensor | None = None
+    origins: Origins | None = None
 
     @classmethod
     def of_elements(cls, elements: Tensor, frame: Tensor, variance: Tensor) -> "Measurement":
@@ -103,7 +122,7 @@ class Measurement:
             self.unknown[keep],
             self.shared[keep],
             self.link and self.link.where(keep),
-            None if self.checks is None else self.checks[keep],
+            self.origins and Origins(*(column[keep] for column in self.origins)),
         )
 
     def of_frame(self, back: int, size: int) -> "Measurement":
@@ -138,9 +157,6 @@ class Measurement:
 
     def __add__(self, other: "Measurement") -> "Measurement":
         assert self.link is None
-        checks = other.checks
-        if checks is not None:
-            checks = torch.cat([checks.new_tensor([-1, torch.inf, 1]).expand(len(self), 3), checks])
         members = max(len(self.values), len(other.values))
         return Measurement(
             torch.cat([self.rows, other.rows + len(self)]),
@@ -152,5 +168,5 @@ class Measurement:
             torch.cat([self.unknown, other.unknown]),
             torch.block_diag(self.shared, other.shared),
             other.link and other.link.after(len(self)),
-            checks,
+            other.origins and other.origins.after(len(self)),
         )

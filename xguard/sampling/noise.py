@@ -60,3 +60,13 @@ class Noise:
             return torch.from_numpy(values).to(self.device)
 
         return normal
+
+
+def centred(normal: Normal) -> Normal:
+    """Noise that leaves the members' mean alone. Their sample variance is unchanged."""
+
+    def draw(count: int) -> Tensor:
+        values = normal(count)
+        return values - values.mean(0)
+
+    return draw

@@ -19,6 +19,7 @@ from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State
 from xguard.sampling.noise import Noise, Purpose
 from xguard.sampling.nonlinear import linearised
+from xguard.sampling.persistence import differenced, remembered
 from xguard.sampling.scrutiny import gross
 
 DRIFT_RETENTION = 0.95  # per update
@@ -48,26 +49,27 @@ class Revision:
             samples = forecast.clone()
             samples[:, 0] += self.spread.sample(self.noise.at(self.time, Purpose.LINEARISATION))
             linear = linearised(seen, samples.flatten(1))
-        misfit, checks = linear.values - linear(forecast.flatten(1)), seen.checks
+        misfit, origins = linear.values - linear(forecast.flatten(1)), seen.origins
         kept = torch.ones_like(seen.unknown, dtype=torch.bool)
-        if checks is not None and bool(checks[:, 1].isfinite().any()):
-            spread = (
-                misfit.var(0, correction=0) + Observed(linear, self.spread).own_variance_bound()
-            )
+        if origins and bool(origins.tolerance.isfinite().any()):
+            own = Observed(linear, self.spread).own_variance_bound()
             likely = replace(linear, variance=likely_variance(linear, experience.errors))
-            shape = self.prior.covariance
+            spread, shape = misfit.var(0, correction=0) + own, self.prior.covariance
             rejected, misses = gross(likely, misfit.mean(0), spread, shape, experience.misses)
             kept, experience = ~rejected, replace(experience, misses=misses)
         if not bool(kept.all()):
             seen, linear = seen.where(kept), linear.where(kept)
         linear, experience = self._with_errors(linear, experience)
-        state = replace(state, experience=experience)
-        if checks is not None:
+        seen, verdicts = seen.with_errors_of(linear), state.verdicts
+        if origins:
             variance = torch.full_like(misfit[0], torch.nan).masked_scatter(kept, linear.variance)
-            number, _, unit = checks.T
-            verdict = torch.stack([number, misfit.mean(0) * unit, variance * unit**2, ~kept], 1)
-            state = replace(state, verdicts=(*state.verdicts, verdict[number >= 0].cpu()))
-        return seen.with_errors_of(linear), linear, state
+            sizes = misfit.mean(0) * origins.unit, variance * origins.unit**2
+            verdict = torch.stack([origins.number, *sizes, ~kept], 1)
+            verdicts = (*verdicts, verdict[origins.number >= 0].cpu())
+        state = replace(state, experience=experience, verdicts=verdicts)
+        state = state.knowing(reported=remembered(seen, self.time))
+        earlier = experience.reported, self.time, self.spread.size
+        return differenced(seen, *earlier), differenced(linear, *earlier), state
 
     def _with_errors(
         self, seen: Measurement, experience: Experience

@@ -23,8 +23,8 @@ def gross(
     The forecast misses by `misfit`, with the variance `spread`, and correlated as `shape` is. The
     limit widens with the typical miss of late, so a filter that has lost the state rejects nothing.
     """
-    assert seen.checks is not None
-    tolerance, rejected = seen.checks[:, 1], torch.zeros_like(misfit, dtype=torch.bool)
+    assert seen.origins is not None
+    tolerance, rejected = seen.origins.tolerance, torch.zeros_like(misfit, dtype=torch.bool)
     memory = misfit.new_full((3,), MEDIAN_MISS).double() if earlier is None else earlier
     misses, checked = [], tolerance.isfinite()
     block = (checked.cumsum(0) - 1) // BLOCK
