@@ -14,6 +14,7 @@ def parse_dates(values: np.ndarray | pd.Series) -> np.ndarray:
     text = pd.Series(np.asarray(unique, object)).astype(str).str.strip()
     text = text.mask(text.str.lower().isin(["", "na", "n/a", "nan", "nat", "null", "none"]))
     text = _year_first(text.str.replace(r"\s*UTC$", "Z", regex=True))
+    text = text.str.replace(r"^(\d{8})(\d{4})$", r"\1T\2", regex=True)
     dates = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce").dt.as_unit("us")
     plain = text.str.match(r"\d{4}[./-]\d", na=False) | text.str.match(NAMED_MONTH, na=False)
     if (others := dates.isna() & plain).any():

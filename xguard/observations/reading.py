@@ -60,7 +60,7 @@ def _open(source: object) -> xr.Dataset:
             set(SUFFIXES) & {suffix.lower() for suffix in path.suffixes[-2:]}
             and path.suffix != ".nc"
         ):
-            return from_frame(read_csv(path))
+            return read_csv(path)
         try:
             return xr.load_dataset(path, engine="netcdf4", decode_cf=False)
         except FileNotFoundError:

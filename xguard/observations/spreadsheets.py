@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
-from xguard.labels.axes import NAMES, listed
-from xguard.observations.frames import TIME_PARTS, split_header
+from xguard.labels.axes import NAMES, find, listed
+from xguard.observations.frames import TIME_PARTS, from_frame, split_header
 from xguard.observations.roles import is_label_name
 
 SUFFIXES = (".csv", ".tsv", ".txt")
@@ -17,14 +18,15 @@ DELIMITERS = ",;\t| "
 SAMPLE = 300  # lines in which the header is sought
 MISSING = ("", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "missing", "m", "-", "--", "?")
 SENTINELS = (-999, -999.9, -999.99, -9999, -9999.9, -9999.99, -99999)
+TOTALS = ("total", "totals", "sum", "average", "mean")
 MOSTLY = 0.5  # of a column's cells, for it to be meant as numbers
 NUMBER = r"[-+]?\d*{0}?\d+(?:[eE][-+]?\d+)?"
 GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d+)?"
 COMPASS = r"(?i)^([\d.,]+) ?°? ?([NSEW])$"
 
 
-def read_csv(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """Columns of numbers and of text. Units from a row under the header join the names."""
+def read_csv(path: str | os.PathLike[str]) -> xr.Dataset:
+    """A variable for each column, with units from its header or the row under it."""
     sample = _read(path, sep="\x1f", quoting=csv.QUOTE_NONE, nrows=SAMPLE, names=[0], dtype=str)
     lines = sample[0].fillna("").tolist()
     row, delimiter = _find_header(path, lines)
@@ -60,7 +62,15 @@ def read_csv(path: str | os.PathLike[str]) -> pd.DataFrame:
     for name, cells in text.items():
         numbers = _numbers(cells, decimal, f"{name!r} in {path}")
         frame[name] = frame[name] if numbers is None else numbers
-    return frame.assign(**{name: _without_sentinels(frame[name]) for name in values})
+    ds = from_frame(frame.assign(**{name: _without_sentinels(frame[name]) for name in values}))
+    time = ds[find(ds, "time")]
+    if find(ds, "latitude") and time.dtype.kind in "fiu" and time.count() and not time.attrs:
+        raise ValueError(
+            f"The times in {path}, such as {time.values[0]:g}, are numbers without units. Save them "
+            f"as dates, or name the column like '{time.name} (days since 1899-12-30)', which is how "
+            "a spreadsheet counts."
+        )
+    return ds
 
 
 def _read(path: str | os.PathLike[str], **options: Any) -> pd.DataFrame:
@@ -109,13 +119,15 @@ def _find_header(path: str | os.PathLike[str], lines: list[str]) -> tuple[int, s
 
 
 def _without_remarks(frame: pd.DataFrame, header: list[str]) -> pd.DataFrame:
-    """Less comments, and the header where files were joined."""
+    """Less comments, totals, and the header where files were joined."""
     if frame[0].dtype.kind in "fiu":
         return frame
     first = frame[0].astype("category")
     cells = first.cat.categories.astype(str).str.strip(" \ufeff")
     marked = first.cat.categories[cells.str.startswith("#") | (cells == (header[0] or None))]
     remarks = first.isin(marked) & (frame.iloc[:, -2].isna() | (frame[1] == header[1]))
+    totals = first.isin(first.cat.categories[cells.str.lower().isin(TOTALS)])
+    remarks |= totals & frame.iloc[:, :-1].isna().any(axis=1)
     return frame[~remarks] if remarks.any() else frame
 
 
