@@ -33,8 +33,9 @@ def test_a_saved_table_does_what_the_overlap_did(record, model, obs, tmp_path):
     fahrenheit = start.assign(air=(1.8 * start.air - 459.67).assign_attrs(start.air.attrs, units="degF"))
     result = fahrenheit.guard.assimilate(new.assign_coords(lon=new.lon + 360), bias=path, **options)
     np.testing.assert_allclose((result.air + 459.67) / 1.8, expected.air, atol=0.01)
+    later = xr.load_dataset(path).assign_attrs(xguard_bias_version=2)
     with pytest.raises(ValueError, match="has format 2"):
-        start.guard.assimilate(new, bias=xr.load_dataset(path).assign_attrs(xguard_bias_version=2))
+        start.guard.assimilate(new, bias=later, **options)
 
 
 def test_a_plain_table_or_a_feedback_table_serves_too(record, model, obs):

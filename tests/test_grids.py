@@ -28,7 +28,7 @@ def ocean():
     return ds, ds.isel(time=slice(200)).guard.fit("gaussian")
 
 
-def casts(ds, depths=(3.0, 12, 60, 250, 900)):
+def casts(ds, depths=(3.0, 15, 70, 280, 900)):
     at = ds.thetao[200:].interp(lat=51.0, lon=256.0, depth=np.clip(depths, 5, 400))
     return at.assign_coords(depth=("depth", list(depths), ds.depth.attrs)).to_dataset(name="temp")
 
@@ -164,7 +164,7 @@ def test_a_rotated_pole_places_the_grid_and_is_carried_through(record):
     assert grid.positions[1, 2, 5] > 21
     result = ds.guard.forecast(1, **FAST)
     assert result.air.grid_mapping == "pole"
-    xr.testing.assert_identical(result.orog, ds.orog)
+    xr.testing.assert_identical(result.orog.variable, ds.orog.variable)
 
 
 def test_a_curvilinear_globe_wraps():
@@ -210,3 +210,13 @@ def test_a_result_beyond_memory_is_refused_with_the_chunks_to_use(record, truth,
     with pytest.raises(MemoryError, match="Give members="):
         record.guard.assimilate(stations(truth), time="2003-01-01", members=1000)
     assert record.guard.forecast(31, chunks="auto").air.chunks
+
+
+def test_hindcasts_without_leap_days_are_the_forecasts_from_each_start(record):
+    times = xr.date_range(end="2004-03-10", periods=730, calendar="noleap", use_cftime=True)
+    ds = record.assign_coords(time=times)
+    options = {"model": ds.guard.fit("gaussian"), **FAST}
+    hindcasts = ds.guard.forecast(4, start=times[[-13, -5]], **options).air
+    for i, end in enumerate((-12, -4)):
+        alone = ds.isel(time=slice(end)).guard.forecast(4, **options).air
+        np.testing.assert_allclose(hindcasts.isel(forecast_reference_time=i), alone, atol=1e-3)

@@ -70,7 +70,7 @@ def test_a_real_extreme_is_kept(analyse, truth, record, obs, width, background):
     result, table = analyse(cold, ds=truth + 0 if background else record)
     assert not rejected(table).sizes["obs"]
     if not background:
-        assert (result[:, -1].mean("realization") - truth.air).sel(lat=50, lon=260) < -10
+        assert (result.mean("realization") - truth.air)[-1].sel(lat=50, lon=260) < -10
 
 
 def test_a_lost_filter_is_not_locked_out(system):
@@ -129,7 +129,9 @@ def test_feedback_accounts_for_every_report(analyse, obs, capsys):
     assert "observations: 300 used;" in summary
 
     used = table.isel(obs=slice(300))
-    at = result.mean("realization").interp(lat=used.lat, lon=used.lon % 360, time=used.time)
+    lat, lon, time = (used[name].variable for name in ("lat", "lon", "time"))
+    days = result.mean("realization").interp(lat=lat, lon=lon % 360)
+    at = days.sel(time=time, obs=xr.Variable("obs", np.arange(300)))
     np.testing.assert_allclose(used.departure_after, used.value - at, atol=0.02)
     assert rms(used.departure_after) < 0.5 * rms(used.departure_before)
     assert 0.2 < used.error.min() <= used.error.max() < 0.31
@@ -139,8 +141,8 @@ def test_feedback_accounts_for_every_report(analyse, obs, capsys):
 def test_many_reports_in_a_cell_do_not_count_as_independent(analyse, truth):
     rng, day = np.random.default_rng(0), np.datetime64("2003-01-01")
     value = truth.air.sel(time=day, lat=50, lon=255).item()
-    lat, lon = rng.uniform(-0.01, 0.01, (2, 400))
-    swath = pd.DataFrame({"time": day, "lat": 50 + lat, "lon": 255 + lon, "air": value})
+    lat, lon = rng.uniform(-0.1, 0.1, (2, 400))
+    swath = pd.DataFrame({"time": day, "lat": 50 + lat, "lon": 255 + lon, "air": value + lat})
     one, many = (
         analyse(obs, time=day, error=0.2, members=400)[0].sel(lat=50, lon=255).std().item()
         for obs in (swath[:1], swath)

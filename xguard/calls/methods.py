@@ -54,7 +54,7 @@ def filter_method(method: MethodLike, prior: Prior, lag: int | None, reach: int)
     """The default method or the ensemble Kalman filter, to assimilate with."""
     if lag is None:
         longest = LONGEST_LINEAR_LAG if prior.nearly_linear else LONGEST_SAMPLED_LAG
-        lag = min(max(prior.memory // 6, 1), longest)
+        lag = max(min(prior.memory // 6, longest), 1, reach)  # a mean revises all that it covers
     return FILTERS[str(method or "coupled")](lag, couples=True, reach=reach)
 
 

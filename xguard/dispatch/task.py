@@ -39,14 +39,18 @@ def sample_block(
     run, members = replace(run, known=known), [key for member in keys for key in member]
     device = choose_device(common.device)
     with turn_on(device), full_precision(device), torch.inference_mode(False), torch.no_grad():
-        ahead = np.resize(run.times[0] - run.times[0, 0], len(members)).tolist()
-        prior, noise = weights.on(device), Noise(common.seed, members, device, ahead)
+        prior = weights.on(device)
+
+        def noise_at(row: int) -> Noise:
+            ahead = np.resize(run.times[row] - run.times[row, 0], len(members)).tolist()
+            return Noise(common.seed, members, device, ahead)
+
         if isinstance(before, Origin):
-            history = _first_history(prior, before, run, common.climatology, noise)
+            history = _first_history(prior, before, run, common.climatology, noise_at(0))
             before = State(history, experience=before.experience)
         state = before.to(device)
         for row in range(resume - run.steps[0], len(run.steps), method.stride):
-            rows = range(row, min(row + method.stride, len(run.steps)))
+            rows, noise = range(row, min(row + method.stride, len(run.steps))), noise_at(row)
             steps = [_step(run, i, common, prior, noise) for i in rows]
             try:
                 state = method.advance(prior, state, steps, noise)

@@ -19,6 +19,7 @@ from xguard.labels.calendars import (
 )
 
 TOLERANCE = 1e-2  # of a step
+NO_TIE = 0.123  # of a step; no usual offset of the labels is this
 MONTH = 2629746.0  # seconds, on average. A step that is a multiple stands for calendar months.
 
 
@@ -70,7 +71,10 @@ class Clock:
 
     def keys(self, index: np.ndarray) -> np.ndarray:
         """Integers that name each valid time, wherever the dataset begins."""
-        return index + int(np.floor(self.origin / self.step + 0.123))  # no usual offset is a tie
+        if self.calendar == "noleap" and self.step <= DAY:  # as with its leap days put back
+            named = numbers_in_calendar(self.labels(index), np.empty(0, "M8[s]"))
+            return np.floor(named / self.step + NO_TIE).astype(np.int64)
+        return index + int(np.floor(self.origin / self.step + NO_TIE))
 
     def phase(self, index: np.ndarray) -> np.ndarray:
         """The fraction of the year and of the day, (steps, 2); zeros for plain numbers."""

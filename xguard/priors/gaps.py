@@ -14,7 +14,7 @@ from xguard.priors.frames import Frames, pieces
 from xguard.priors.geometry import Geometry
 from xguard.priors.localisation import DENSE_LIMIT, choose_taper, fit_covariance
 
-ROUNDS, ROUNDS_IF_LARGE = 16, 6
+ROUNDS = 16  # fewer leave a smooth field too rough, and its ensemble too wide
 RETUNE_EVERY = 3  # rounds
 SWEEPS = 6  # with a finished model
 ITERATIONS = 40  # of conjugate gradients
@@ -118,7 +118,7 @@ def completed(
     values = torch.where(holes, usual.repeat_interleave(geometry.cells, 1), values).nan_to_num()
 
     ends, cycle = frames.ends(2), torch.zeros(1)
-    for turn in range(ROUNDS if int(active.sum()) <= DENSE_LIMIT else ROUNDS_IF_LARGE):
+    for turn in range(ROUNDS):
         if cycles:
             cycle = cycles[0].float() @ (cycles[1].float() @ values)
         values -= cycle
