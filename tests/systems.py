@@ -11,8 +11,9 @@ from xguard.labels.record import GriddedRecord
 from xguard.model import Model
 from xguard.priors.autoregression import Autoregression
 from xguard.priors.climatology import Climatology
+from xguard.priors.corrected import Architecture
 from xguard.priors.covariance import Covariance, Patches
-from xguard.priors.diffusion import NOISE_LEVELS, Architecture, DiffusionPrior
+from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
 from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.geometry import Geometry
 

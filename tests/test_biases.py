@@ -1,4 +1,4 @@
-"""Station bias and error without an overlap or from a table, and how far a background is trusted."""
+"""Station bias and error without an overlap or from a table, and the trust in a background."""
 
 import numpy as np
 import pandas as pd
@@ -30,7 +30,9 @@ def test_a_saved_table_does_what_the_overlap_did(record, model, obs, tmp_path):
     start, new = record.isel(time=slice(-4, None)), obs.sel(time=JANUARY)
     xr.testing.assert_allclose(start.guard.assimilate(new, bias=path, **options), expected)
 
-    fahrenheit = start.assign(air=(1.8 * start.air - 459.67).assign_attrs(start.air.attrs, units="degF"))
+    fahrenheit = start.assign(
+        air=(1.8 * start.air - 459.67).assign_attrs(start.air.attrs, units="degF")
+    )
     result = fahrenheit.guard.assimilate(new.assign_coords(lon=new.lon + 360), bias=path, **options)
     np.testing.assert_allclose((result.air + 459.67) / 1.8, expected.air, atol=0.01)
     later = xr.load_dataset(path).assign_attrs(xguard_bias_version=2)
@@ -86,16 +88,24 @@ def test_errors_that_last_give_the_exact_posterior(system):
     np.testing.assert_allclose(table.error_persistence, rho, atol=0.03)
     values = truth.T[[1, 5], KNOWN:] + 1
     obs = reports(line(truth[KNOWN:], KNOWN), values + table.bias.values[:, None])
-    result = line(truth[:KNOWN]).guard.assimilate(obs, model=model, bias=table, members=2000, seed=0)
+    result = line(truth[:KNOWN]).guard.assimilate(
+        obs, model=model, bias=table, members=2000, seed=0
+    )
 
-    seen = np.concatenate([np.arange(KNOWN * 8), *(8 * np.arange(KNOWN, frames) + x for x in (1, 5))])
+    seen = np.concatenate(
+        [np.arange(KNOWN * 8), *(8 * np.arange(KNOWN, frames) + x for x in (1, 5))]
+    )
     errors = 1e-10 * np.eye(len(seen))
-    errors[-10:, -10:] = np.kron(np.eye(2), size**2 * rho ** abs(np.subtract.outer(*[range(5)] * 2)))
+    errors[-10:, -10:] = np.kron(
+        np.eye(2), size**2 * rho ** abs(np.subtract.outer(*[range(5)] * 2))
+    )
     prior = system.stationary(frames)
     gain = np.linalg.solve(prior[np.ix_(seen, seen)] + errors, prior[seen]).T
     mean = system.offset + gain @ (np.append(truth[:KNOWN], values) - system.offset)
     spread = np.sqrt(np.diag(prior - gain @ prior[seen])[KNOWN * 8 :])
-    np.testing.assert_allclose(result.u.mean("realization").values.ravel(), mean[KNOWN * 8 :], atol=0.1)
+    np.testing.assert_allclose(
+        result.u.mean("realization").values.ravel(), mean[KNOWN * 8 :], atol=0.1
+    )
     np.testing.assert_allclose(result.u.std("realization").values.ravel(), spread, rtol=0.1)
 
 
@@ -110,11 +120,15 @@ def test_a_free_run_gets_no_weight(truth, record, model, obs, capsys):
 def test_a_poor_background_gets_the_weight_that_it_earns(truth, model, capsys):
     climate = truth.air.rolling(time=91, center=True, min_periods=1).mean()
     poor = truth.copy()
-    poor["air"] = truth.air.copy(data=climate + 0.45 * (truth.air - climate) + 0.9 * (weather(761, 5).air - climate))
+    poor["air"] = truth.air.copy(
+        data=climate + 0.45 * (truth.air - climate) + 0.9 * (weather(761, 5).air - climate)
+    )
     obs, options = stations(truth, count=3), {"model": model, "time": "2002", "seed": 0}
     result = poor.guard.assimilate(obs, **options)
     assert "a weight of 0.4" in capsys.readouterr().out
-    assert error(result, truth) < 0.85 * error(poor.guard.assimilate(obs, background=1.5, **options), truth)
+    assert error(result, truth) < 0.85 * error(
+        poor.guard.assimilate(obs, background=1.5, **options), truth
+    )
     assert 0.75 < rms(result.air.std("realization")) / error(result, truth) < 1.3
 
 
@@ -122,7 +136,13 @@ def test_the_scale_of_a_backgrounds_error_is_estimated(truth, model):
     """Its error is nearly the same everywhere, so three stations mend the whole grid."""
     rng = np.random.default_rng(0)
     wrong = truth + xr.DataArray(rng.standard_normal(761), dims="time")
-    options = {"model": model, "time": slice("2002-11", None), "error": 0.1, "bias": None, "seed": 0}
+    options = {
+        "model": model,
+        "time": slice("2002-11", None),
+        "error": 0.1,
+        "bias": None,
+        "seed": 0,
+    }
     result = wrong.guard.assimilate(stations(truth, count=3, noise=0.1), **options)
     assert error(result, truth) < 0.25
 
@@ -133,7 +153,9 @@ def test_another_models_ensemble_is_corrected_member_by_member(truth, model):
     noise = ndimage.gaussian_filter(noise, (0, 0, 2, 2), mode="wrap")
     noise = xr.DataArray((noise[1:] - noise[0]) / noise.std(), dims=("member", *month.air.dims))
     ensemble = (month + noise).assign_coords(member=np.arange(24) + 100)
-    result = xguard.assimilate(ensemble, stations(month, 6), model=model, error=0.3, bias=None, seed=0)
+    result = xguard.assimilate(
+        ensemble, stations(month, 6), model=model, error=0.3, bias=None, seed=0
+    )
     assert result.realization.values.tolist() == ensemble.member.values.tolist()
     assert error(result, truth) < 0.6 * rms(noise.mean("member"))
     assert 0.8 < rms(result.air.std("realization")) / error(result, truth) < 1.25

@@ -19,7 +19,9 @@ FAST = {"members": 8, "seed": 0}
 @pytest.fixture(scope="module")
 def ocean():
     """Temperature on four uneven depths with a shelf, and the sea's height."""
-    depth = xr.DataArray([5.0, 20, 100, 400], dims="depth", attrs={"units": "m", "positive": "down"})
+    depth = xr.DataArray(
+        [5.0, 20, 100, 400], dims="depth", attrs={"units": "m", "positive": "down"}
+    )
     fields = [weather(206, seed, (4, 5)).air - 270 for seed in (0, 1)]
     temp = (fields[0] + fields[1] * depth / 400 - depth / 50).assign_coords(depth=depth)
     temp = temp.where((temp.depth < 200) | (temp.lon > 250)).transpose("time", "depth", ...)
@@ -100,7 +102,9 @@ def test_monthly_means_take_daily_reports_and_keep_their_bounds(label):
     result = ds.isel(time=slice(60)).guard.assimilate(obs, error=0.01, **FAST)
     np.testing.assert_array_equal(result.time, times[60:62])
     np.testing.assert_array_equal(result.edges, edges[60:62])
-    np.testing.assert_allclose(result.air[:, :, 1, 1].mean("realization"), [271.6, 271.45], atol=0.02)
+    np.testing.assert_allclose(
+        result.air[:, :, 1, 1].mean("realization"), [271.6, 271.45], atol=0.02
+    )
 
 
 def test_a_period_of_months_is_chosen_by_label():
@@ -181,7 +185,11 @@ def test_gribs_valid_time_is_the_time(truth, record, model, along):
         start, lead = start[0], record.time.values - start[0]
     ds = record.drop_vars("time").rename(time=along)
     ds = ds.assign_coords(
-        time=("time"[: 4 * np.ndim(start)] or (), start, {"standard_name": "forecast_reference_time"}),
+        time=(
+            "time"[: 4 * np.ndim(start)] or (),
+            start,
+            {"standard_name": "forecast_reference_time"},
+        ),
         step=("step"[: 4 * np.ndim(lead)] or (), lead, {"standard_name": "forecast_period"}),
         valid_time=(along, record.time.values, {"standard_name": "time"}),
         number=((), 0, {"standard_name": "realization"}),

@@ -162,7 +162,9 @@ def test_values_of_a_whole_cast_stand_once():
 
 
 def test_each_variable_may_have_its_own_times():
-    days = {n: (n, pd.date_range("2020", periods=k), {"axis": "T"}) for n, k in (("a", 3), ("b", 2))}
+    days = {
+        n: (n, pd.date_range("2020", periods=k), {"axis": "T"}) for n, k in (("a", 3), ("b", 2))
+    }
     ds = xr.Dataset({"u": ("a", [1.0, 2, 3]), "v": ("b", [4.0, 5])}, days | {"lat": 1, "lon": 2})
     table = xguard.read_observations(ds)
     assert table.time.dt.day.values.tolist() == [1, 2, 3, 1, 2]
@@ -242,7 +244,11 @@ QARTOD = {"flag_values": [1, 2, 3, 4], "flag_meanings": "PASS NOT_EVALUATED SUSP
         (flagged([0, 1, 2], flag_values=[0, 1, 2], flag_meanings="accepted gradient z"), {}, [0]),
         (flagged([0, 1], "how", flag_values=[0, 1], flag_meanings="ship buoy"), {}, [0, 1]),
         (flagged([0, 1, 2, 3], flag_masks=[1, 2], flag_meanings="day sensor_fault"), {}, [0, 1]),
-        (flagged(np.array(list("1348 "), "S1"), conventions="Argo reference table 2"), {}, [0, 3, 4]),
+        (
+            flagged(np.array(list("1348 "), "S1"), conventions="Argo reference table 2"),
+            {},
+            [0, 3, 4],
+        ),
         (flagged(["good", "Bad", ""]), {}, [0, 2]),
         (flagged([7, 7]), {}, [0, 1]),
     ],

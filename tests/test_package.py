@@ -64,4 +64,5 @@ def test_shipped_weights_are_small_and_have_recipes():
     shipped = list((ROOT / "shipped").iterdir())
     assert 0 < sum(path.stat().st_size for path in shipped) < 10e6
     for path in shipped:
-        assert (Path(__file__).parents[1] / "examples" / f"train_{path.stem}.py").exists()
+        recipe = f"train_{path.stem.replace('-', '_')}.py"
+        assert (Path(__file__).parents[1] / "examples" / recipe).exists()

@@ -81,7 +81,9 @@ def test_units_come_from_the_header_or_the_row_under_it(tmp_path, header):
 
 
 def test_a_column_of_time_zones():
-    frame = pd.DataFrame({"time": "2014-07-01 12:00", "timezone": ["America/Denver", "UTC"], "u": 1})
+    frame = pd.DataFrame(
+        {"time": "2014-07-01 12:00", "timezone": ["America/Denver", "UTC"], "u": 1}
+    )
     assert xguard.read_observations(frame).time.dt.hour.values.tolist() == [18, 12]
 
 

@@ -48,7 +48,10 @@ def points(obs, rng, folder):
 
 def ragged(obs, flat):
     return xr.Dataset(
-        {"tas": flat.tas.variable, "name": ("instance", obs.station.values, {"cf_role": "timeseries_id"})},
+        {
+            "tas": flat.tas.variable,
+            "name": ("instance", obs.station.values, {"cf_role": "timeseries_id"}),
+        },
         {"time": flat.time.variable, **{c: ("instance", obs[c].values) for c in ("lat", "lon")}},
         CF,
     )
@@ -78,7 +81,9 @@ def netcdf(obs, rng, folder):
 
 
 def frame(obs, rng, folder):
-    table = points(obs, rng, folder).to_dataframe().rename(columns={"tas": f"tas ({obs.tas.units})"})
+    table = (
+        points(obs, rng, folder).to_dataframe().rename(columns={"tas": f"tas ({obs.tas.units})"})
+    )
     return pd.concat([table, table[:20]])
 
 

@@ -18,18 +18,24 @@ if TYPE_CHECKING:
     from xguard.labels.reflection import Reflection
     from xguard.model import Model
     from xguard.observations.reading import read_observations
-    from xguard.priors.diffusion import Architecture
+    from xguard.priors.autoencoder import Latent
+    from xguard.priors.corrected import Architecture
+    from xguard.priors.interpolant import Interpolant
     from xguard.sampling.all_at_once import AllAtOnce
     from xguard.sampling.guard import Amortised, Guard
     from xguard.sampling.guidance import Guidance
+    from xguard.sampling.sde import SDE
     from xguard.sampling.solver import Solver
 
 __all__ = [
+    "SDE",
     "AllAtOnce",
     "Amortised",
     "Architecture",
     "Guard",
     "Guidance",
+    "Interpolant",
+    "Latent",
     "Model",
     "Reflection",
     "Solver",
@@ -49,11 +55,14 @@ __all__ = [
 _HOMES = {
     "AllAtOnce": "sampling.all_at_once",
     "Amortised": "sampling.guard",
-    "Architecture": "priors.diffusion",
+    "Architecture": "priors.corrected",
     "Guard": "sampling.guard",
     "Guidance": "sampling.guidance",
+    "Interpolant": "priors.interpolant",
+    "Latent": "priors.autoencoder",
     "Model": "model",
     "Reflection": "labels.reflection",
+    "SDE": "sampling.sde",
     "Solver": "sampling.solver",
     "assimilate": "calls.assimilate",
     "fit": "calls.fit",

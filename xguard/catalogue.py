@@ -8,6 +8,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import xarray as xr
+from torch import nn
 
 from xguard.download import is_url, retrieve
 from xguard.labels.axes import listed
@@ -25,10 +26,16 @@ _lock = threading.Lock()
 ModelLike = Model | str | os.PathLike[str]
 
 
-def load(source: str | os.PathLike[str], *, known_hash: str | None = None) -> Model:
+def load(
+    source: str | os.PathLike[str],
+    *,
+    known_hash: str | None = None,
+    latent: nn.Module | None = None,
+) -> Model:
     """Open a model: a path, a shipped name such as "ks", or a URL with the file's `known_hash`.
 
     `load(result.attrs["xguard_model"])` gives the model behind a result, even one never saved.
+    A model that was fitted with your own autoencoder needs one of the same build as `latent`.
     """
     text = os.fspath(source)
     shipped = sorted(path.stem for path in SHIPPED.glob("*.safetensors"))
@@ -48,7 +55,7 @@ def load(source: str | os.PathLike[str], *, known_hash: str | None = None) -> Mo
             f"There is no model file {path}. Give the path of one, or a shipped name: "
             f"{listed(shipped)}."
         )
-    return Model.read(path)
+    return Model.read(path, latent)
 
 
 @cache

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from xguard.labels.clock import describe_step
 from xguard.labels.signature import Signature
 from xguard.priors import storage
+from xguard.priors.latent import LatentPrior
 from xguard.priors.prior import Prior
 
 
@@ -43,10 +44,10 @@ class Model:
             self.source = str(target)
 
     @classmethod
-    def read(cls, path: Path) -> "Model":
+    def read(cls, path: Path, autoencoder: nn.Module | None = None) -> "Model":
         header, tensors = storage.read(path, "model")
         arrays = {name: t.numpy() for name, t in storage.section(tensors, "labels").items()}
-        prior = storage.rebuild(header["prior"], storage.section(tensors, "prior"))
+        prior = storage.rebuild(header["prior"], storage.section(tensors, "prior"), autoencoder)
         model = cls(prior, Signature.from_plain(header["labels"], arrays), header["training"])
         model.source = str(path)
         return model
@@ -71,6 +72,9 @@ class Model:
             f"history    {self.prior.order} frame(s)",
             f"fitted on  {' to '.join(signature.period)}",
         ]
+        if isinstance(self.prior, LatentPrior):
+            codes = self.prior.inner.geometry
+            lines.append(f"latent     {codes.variables} x {' x '.join(map(str, codes.shape))}")
         for name, stage in self.training.get("stages", {}).items():
             lines.append(
                 f"{name:<10} {stage['steps']} steps; held-out RMSE {stage['relative_error']:.3g} "

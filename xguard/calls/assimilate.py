@@ -145,7 +145,7 @@ def assimilate(
         steps = in_known_seasons(steps, labelled, used.signature, gridded.clock)
     used.signature.require_known_season(gridded.clock, steps)
     require_room(gridded, len(options.members), len(steps), lazy=lazy, coupled=not chosen)
-    job = Job(gridded, used, chosen or Coupled(), options, forced)
+    job = Job(gridded, used, chosen or Coupled(), options, forced, method)
     window = Window(steps, usable, used.prior.order, None, bool(path or time is not None))
     resumed = earlier if earlier and steps[0] - earlier.last <= used.prior.memory else None
     if earlier:

@@ -59,7 +59,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`rows` are the reports in use, with their `bias`, `variance` and number of their `reading`."""
+    """`rows` are the reports in use, each with a `bias`, a `variance` and a `reading` number."""
 
     comparison: Comparison
     rows: pd.DataFrame

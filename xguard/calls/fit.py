@@ -1,27 +1,34 @@
 """Learn a prior from a gridded record."""
 
+import datetime as dt
 import math
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from torch import nn
 
 from xguard.arguments import chosen_seed, positive_number, whole_number
+from xguard.calls.latent import autoencoder_of
 from xguard.dispatch.devices import check_device, choose_device, full_precision
 from xguard.dispatch.progress import training_bar
 from xguard.labels.axes import as_dataset, bounds_names, listed
 from xguard.labels.forcing import Forcing, split_names
 from xguard.labels.gridded import Gridded
+from xguard.labels.lag import steps_of_lag, thinned
 from xguard.labels.record import Bounds, GriddedRecord
 from xguard.labels.reflection import Reflection
 from xguard.model import Model
+from xguard.priors.autoencoder import Latent
 from xguard.priors.checkpoint import checkpoint_seed
-from xguard.priors.diffusion import SHARES, Architecture
+from xguard.priors.corrected import Architecture
 from xguard.priors.frames import affordable
 from xguard.priors.gaussian import Layout, fit_gaussian
+from xguard.priors.interpolant import Interpolant
+from xguard.priors.plan import SHARES, Budget, Plan, shares_of
 from xguard.priors.symmetry import Mirror
 
 DEFAULT_MINUTES = 10
@@ -38,7 +45,10 @@ def fit(
     forcing: Hashable | Sequence[Hashable] = (),
     bounds: Bounds | None = None,
     history: int | None = None,
+    lag: int | str | dt.timedelta | np.timedelta64 = 1,
     architecture: Architecture | None = None,
+    interpolant: Interpolant | None = None,
+    latent: bool | Latent | nn.Module | None = None,
     seed: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     device: str | None = None,
@@ -46,13 +56,14 @@ def fit(
     """Fit a prior to the record `ds`, which may be dask-backed and larger than memory.
 
     Args:
-        kind: "gaussian" takes seconds. "diffusion" trains networks on top of that, keeping the
-            weights that do best on held-out blocks of time. Ctrl-C returns the best so far.
+        kind: "gaussian" takes seconds. "diffusion" and "interpolant" train networks on top of that,
+            and keep the weights that do best on held-out time. Ctrl-C returns the best so far.
         minutes: The training budget; 10 if `steps` is not given either. Training ends sooner
             once the held-out error stops falling.
         steps: A budget in optimiser steps, which unlike `minutes` gives repeatable weights. A
-            mapping gives each network its own: "mean" and "residual" for the default method, and
-            "joint" for the paper's. One that is left out is not trained.
+            mapping gives each network its own: "mean", then "drift" for an interpolant, or
+            "residual" and (for GUARD's methods) "joint" for a diffusion prior; and "autoencoder".
+            One that is left out is not trained.
         periodic: Dimensions that wrap. A global longitude is recognised.
         symmetries: Mirror images that the networks also train on, as `Reflection("x", odd="u")`.
         forcing: Variables of `ds` that are known, not sampled: static fields such as height, and
@@ -61,55 +72,64 @@ def fit(
             limits where the record keeps to them and the attributes or the values show that.
         history: Frames that a step depends on; cross-validated by default. Give 1 where one frame
             is the whole state of a deterministic system.
+        lag: The model's step, as a number of the record's steps or a duration. All pairs of frames
+            that far apart are learned from.
         architecture: The size of the networks.
+        interpolant: The coefficients α, β and σ, for that kind.
+        latent: Model the codes of an autoencoder. True or an `xguard.Latent` trains one. Or give a
+            torch module with encode() and decode() for (batch, fields, *space) in the data's units.
         seed: Sets the first weights and the order of the data. None draws one and records it.
         checkpoint: A file that receives the state of training every half minute. If it exists,
             training resumes from it, and the budget includes what was spent before.
         device: Where to train; CUDA if there is one.
     """
-    if kind not in ("gaussian", "diffusion"):
-        raise ValueError(f"kind={kind!r} is not a kind of prior. Give 'gaussian' or 'diffusion'.")
+    if kind not in SHARES:
+        raise ValueError(f"kind={kind!r} is not a kind of prior. Give one of {listed(SHARES)}.")
+    if interpolant is not None and not (
+        kind == "interpolant" and isinstance(interpolant, Interpolant)
+    ):
+        raise ValueError("interpolant= takes an xguard.Interpolant, with kind='interpolant'.")
     if minutes is None and steps is None:
         minutes = DEFAULT_MINUTES
     seconds = math.inf if minutes is None else 60 * positive_number("minutes", minutes)
-    most_steps, own_steps = _step_budget(steps)
     order = None if history is None else whole_number("history", history, 1)
     check_device(device)
 
     names = list(forcing) if isinstance(forcing, list | tuple | set) else [forcing]
     varying, static = split_names(as_dataset(ds), names)
     gridded = Gridded(ds, forcing=varying)
-    grid = gridded.placement.wrapping(periodic or ())
-    record = GriddedRecord(
-        gridded, grid, gridded.steps, _forcing(gridded, varying, [as_dataset(ds)])
+    grid, forced = (
+        gridded.placement.wrapping(periodic or ()),
+        _forcing(gridded, varying, [as_dataset(ds)]),
     )
-    layout = record.layout(bounds, static)
-    mirrors = _mirrors(symmetries, gridded)
-    if kind == "gaussian":
+    record = GriddedRecord(gridded, grid, gridded.steps, forced, steps_of_lag(lag, gridded, forced))
+    layout, mirrors = record.layout(bounds, static), _mirrors(symmetries, gridded)
+    autoencoder = autoencoder_of(latent, gridded, grid, mirrored=bool(mirrors), forced=bool(forced))
+    most_steps, own_steps = _step_budget(steps, shares_of(kind, autoencoder))
+    if kind == "gaussian" and autoencoder is None:
         return _gaussian_model(record, layout, order)
 
     # Imported here, since the optimiser's package is slow to load and sampling does not need it.
-    from xguard.priors.trainer import Budget
-    from xguard.priors.training import fit_diffusion
+    from xguard.priors.training import fit_learned
 
     path = None if checkpoint is None else Path(checkpoint).expanduser()
     if seed is None and path and path.exists():
         seed = checkpoint_seed(path)
-    where = choose_device(device)
-    with training_bar() as progress, full_precision(where):
-        prior, training = fit_diffusion(
-            record,
-            layout,
-            order=order,
-            architecture=architecture or Architecture(),
-            mirrors=mirrors,
-            budget=Budget(seconds, most_steps),
-            own_steps=own_steps,
-            seed=chosen_seed(seed),
-            device=where,
-            checkpoint=path,
-            progress=progress,
-        )
+    plan = Plan(
+        kind=kind,
+        order=order,
+        architecture=architecture or Architecture(),
+        interpolant=interpolant or Interpolant(),
+        latent=autoencoder,
+        mirrors=mirrors,
+        budget=Budget(seconds, most_steps),
+        own_steps=own_steps,
+        seed=chosen_seed(seed),
+        device=choose_device(device),
+        checkpoint=path,
+    )
+    with training_bar() as progress, full_precision(plan.device):
+        prior, training = fit_learned(record, layout, plan, progress)
     model = Model(prior, record.signature(), training)
     print(model)
     if training["interrupted"]:
@@ -117,13 +137,15 @@ def fit(
     return model
 
 
-def _step_budget(steps: int | Mapping[str, int] | None) -> tuple[float, dict[str, int]]:
+def _step_budget(
+    steps: int | Mapping[str, int] | None, networks: Collection[str]
+) -> tuple[float, dict[str, int]]:
     """The most steps in all, and each network's own, if given."""
     if not isinstance(steps, Mapping):
         return math.inf if steps is None else whole_number("steps", steps, 1), {}
-    own = {name: whole_number(f"steps[{name!r}]", steps.get(name, 0), 0) for name in SHARES}
-    if set(steps) - set(SHARES) or not any(own.values()):
-        raise ValueError(f"steps={steps!r}: give steps for one or more of {listed(SHARES)}.")
+    own = {name: whole_number(f"steps[{name!r}]", steps.get(name, 0), 0) for name in networks}
+    if networks and (set(steps) - set(networks) or not any(own.values())):
+        raise ValueError(f"steps={steps!r}: give steps for one or more of {listed(networks)}.")
     return sum(own.values()), own
 
 
@@ -146,7 +168,8 @@ def with_forcing(
     if model is None:
         gridded = Gridded(ds, forcing=names)
         return gridded, _forcing(gridded, names, sources)
-    gridded, units = Gridded(ds, model.signature), model.signature.forcing
+    gridded = Gridded(thinned(ds, model.signature), model.signature)
+    units = model.signature.forcing
     if names and not units:
         raise ValueError("The model takes no forcing that varies. Name it in fit(forcing=).")
     return gridded, Forcing(gridded, units, sources) if units else None

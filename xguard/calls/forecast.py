@@ -45,7 +45,8 @@ def forecast(
         members: The ensemble size; 32, or that of `ds`, whose members each continue as themselves.
         seed: None draws one. It is recorded in the result.
         method: "coupled", the default, or the paper's "guard", "all-at-once" or "amortised".
-            `xguard.Guard`, `AllAtOnce` and `Amortised` carry finer settings for those.
+            `xguard.Guard`, `AllAtOnce` and `Amortised` carry finer settings for those, and
+            `xguard.SDE` for an interpolant prior.
         chunks: Sizes for "realization", "trajectory" and "time", or "auto". With it, or with a
             dask-backed `ds`, the result is lazy.
         device: "cpu" or "cuda"; by default each task uses CUDA if its worker has it.
@@ -66,7 +67,7 @@ def forecast(
 
     used = given or _fit_before(gridded, int(starts.min()), forced)
     used.signature.require_known_season(gridded.clock, np.unique(steps))
-    job = Job(gridded, used, chosen or Coupled(), options, forced)
+    job = Job(gridded, used, chosen or Coupled(), options, forced, method)
     runs = [
         [job.segment(i, own, gridded.steps[gridded.steps < own[0]])]
         for i in range(len(gridded.trajectories))

@@ -1,5 +1,6 @@
 """What `forecast` and `assimilate` share: from a model and a period to a labelled ensemble."""
 
+import uuid
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ import xarray as xr
 
 from xguard import catalogue
 from xguard.arguments import chosen_seed, whole_number
-from xguard.calls.methods import WindowMethod
+from xguard.calls.methods import MethodLike, WindowMethod
 from xguard.calls.start import find_origin
 from xguard.calls.terms import Terms
 from xguard.dispatch.devices import Weights, check_device
@@ -25,6 +26,7 @@ from xguard.model import Model
 from xguard.observations.quantities import Quantity
 from xguard.sampling.method import Method, State
 from xguard.sampling.noise import stream_key
+from xguard.sampling.sde import SDE
 from xguard.version import __version__
 
 Chunks: TypeAlias = Mapping[Hashable, int] | int | str | None
@@ -94,9 +96,20 @@ class Job(Terms):
         method: Method,
         options: Options,
         forcing: Forcing | None = None,
+        asked: MethodLike = None,
     ) -> None:
         super().__init__(gridded, model, forcing)
         self.method, self.options = method, options
+        self.sde = asked if isinstance(asked, SDE) else None
+
+    @property
+    def method_name(self) -> str:
+        return str(self.sde or self.method)
+
+    def _weights(self) -> Weights:
+        if self.sde is None:
+            return Weights(self.model.prior, self.model.hash)
+        return Weights(self.sde.applied_to(self.model.prior), uuid.uuid4().hex)
 
     def segment(
         self,
@@ -165,12 +178,12 @@ class Job(Terms):
         Unless the call asked for a lazy result, this also gives the last states, if it keeps them,
         and all verdicts.
         """
-        gridded, model, options = self.gridded, self.model, self.options
+        gridded, options = self.gridded, self.options
         dtype = gridded.dtype
         pace = np.diff(gridded.clock.phase(np.arange(2)), axis=0) % 1
         labels = np.repeat(gridded.trajectories, len(runs) // len(gridded.trajectories))
         samples, states = ensemble_array(
-            Weights(model.prior, model.hash),
+            self._weights(),
             self.method,
             Common(
                 self.climatology, pace, options.seed, options.device, dtype, error_root, quantities
@@ -200,7 +213,7 @@ class Job(Terms):
             "model": catalogue.reference(model),
             "model_hash": model.hash,
             "prior": model.kind,
-            "method": str(self.method),
+            "method": self.method_name,
             "seed": options.seed,
         }
         result = label_ensemble(
@@ -233,7 +246,7 @@ class Job(Terms):
             lines["left out"] = f"{listed(left_out)}: not fields on the grid"
         print(
             f"xguard.{call}: {len(options.members)} members, {len(steps)} steps from "
-            f"{clock.text(steps[0])} to {clock.text(steps[-1])}, method {self.method}, "
+            f"{clock.text(steps[0])} to {clock.text(steps[-1])}, method {self.method_name}, "
             f"seed {options.seed}",
             *(f"  {label + ':':<14}{text}" for label, text in lines.items()),
             sep="\n",

@@ -29,13 +29,13 @@ def require_room(gridded: Gridded, members: int, steps: int, *, lazy: bool, coup
     if working > limit:
         raise MemoryError(
             f"An analysis holds all {members:,} members at once, in {format_bytes(working)}, and "
-            f"this machine has {format_bytes(limit)}. Give members={members * limit // working // 2}, "
-            "or chunks='auto' and a cluster with larger workers."
+            f"this machine has {format_bytes(limit)}. Give "
+            f"members={members * limit // working // 2}, or chunks='auto' and larger workers."
         )
     together = members if coupled else min(members, max(1, CHUNK_BYTES // frame // 32))
     chunks = {"realization": together, "time": min(steps, max(1, CHUNK_BYTES // frame // together))}
     raise MemoryError(
-        f"The result, {members:,} members of {steps:,} steps, takes {format_bytes(result)}, and twice "
-        f"that while it is made. This machine has {format_bytes(limit)}. Give chunks={chunks} for "
-        "a lazy result, and write or reduce that."
+        f"The result, {members:,} members of {steps:,} steps, takes {format_bytes(result)}, and "
+        f"twice that while it is made. This machine has {format_bytes(limit)}. Give "
+        f"chunks={chunks} for a lazy result, and write or reduce that."
     )

@@ -16,12 +16,13 @@ from xguard.sampling.enkf import EnsembleKalman
 from xguard.sampling.guard import Amortised, Guard
 from xguard.sampling.kalman import FEWEST_MEMBERS
 from xguard.sampling.method import Method
+from xguard.sampling.sde import SDE
 
 LONGEST_SAMPLED_LAG = 4  # further back, 32 members add more sampling noise than information
 LONGEST_LINEAR_LAG = 8
 
 WindowMethod: TypeAlias = Guard | AllAtOnce | Amortised
-MethodLike: TypeAlias = str | WindowMethod | None
+MethodLike: TypeAlias = str | WindowMethod | SDE | None
 FILTERS: dict[str, type[Coupled | EnsembleKalman]] = {"coupled": Coupled, "enkf": EnsembleKalman}
 NAMED: dict[str, WindowMethod] = {
     "guard": Guard(),
@@ -34,13 +35,18 @@ def window_method(
     method: MethodLike, model: Model | None, state_size: int, *, assimilating: bool
 ) -> WindowMethod | None:
     """One of the paper's methods, or None for a filter. No `model` means a Gaussian one."""
-    if method is None or (isinstance(method, str) and method in FILTERS):
+    if isinstance(method, SDE) and (kind := model.kind if model else "gaussian") != "interpolant":
+        raise ValueError(
+            f"{method} is for an interpolant prior, and this is a {kind} one. Leave method= out, "
+            "or pass a model from fit(kind='interpolant')."
+        )
+    if isinstance(method, SDE | None) or (isinstance(method, str) and method in FILTERS):
         return None
     chosen = NAMED.get(method) if isinstance(method, str) else method
     if not isinstance(chosen, WindowMethod):
         raise ValueError(
             f"method={method!r} is unknown. Give one of {listed([*FILTERS, *NAMED])}, or an "
-            "xguard.Guard, AllAtOnce or Amortised."
+            "xguard.Guard, AllAtOnce, Amortised or SDE."
         )
     if model:
         model.prior.require_window_denoiser()
@@ -55,7 +61,7 @@ def filter_method(method: MethodLike, prior: Prior, lag: int | None, reach: int)
     if lag is None:
         longest = LONGEST_LINEAR_LAG if prior.nearly_linear else LONGEST_SAMPLED_LAG
         lag = max(min(prior.memory // 6, longest), 1, reach)  # a mean revises all that it covers
-    return FILTERS[str(method or "coupled")](lag, couples=True, reach=reach)
+    return FILTERS[method if isinstance(method, str) else "coupled"](lag, couples=True, reach=reach)
 
 
 def require_enough_members(method: MethodLike, members: int) -> None:

@@ -1,4 +1,4 @@
-"""The bias of stations that never overlap the grid: from their height, and from their neighbours."""
+"""The bias of stations that never overlap the grid: from their height and their neighbours."""
 
 from itertools import product
 

@@ -50,20 +50,27 @@ def labelled(
     long_name: str,
     model: str | None,
     single: bool,
+    name: str = "u",
 ) -> xr.Dataset:
-    """`u` (trajectories, frames, points) on a ring of `length`, naming the shipped `model`."""
-    count, frames, points = u.shape
+    """`u` (trajectories, frames, *space) on axes of `length`, naming the shipped `model`."""
+    count, frames, *shape = u.shape
+    space = {
+        dim: (dim, np.arange(size) * length / size, {"long_name": "position", "units": "1"})
+        for dim, size in zip(("y", "x")[-len(shape) :], shape, strict=True)
+    }
     named = {"xguard_model": model} if model else {}
     ds = xr.Dataset(
-        {"u": (("trajectory", "time", "x"), u, {"long_name": long_name, "units": "1", **named})},
+        {
+            name: (
+                ("trajectory", "time", *space),
+                u,
+                {"long_name": long_name, "units": "1", **named},
+            )
+        },
         {
             "trajectory": np.arange(count),
             "time": ("time", np.arange(frames) * frame_step, {"long_name": "time", "units": "1"}),
-            "x": (
-                "x",
-                np.arange(points) * length / points,
-                {"long_name": "position", "units": "1"},
-            ),
+            **space,
         },
         {"title": title, **named},
     )

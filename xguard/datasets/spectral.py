@@ -67,5 +67,5 @@ def _phi_functions(z: np.ndarray) -> list[np.ndarray]:
     phi, means = np.exp(circle), []
     for factorial in (1, 1, 2):
         phi = (phi - 1 / factorial) / circle
-        means.append(phi.mean(-1).real)
+        means.append(phi.mean(-1).real.astype(z.dtype))
     return means

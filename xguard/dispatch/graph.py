@@ -33,7 +33,7 @@ def ensemble_array(
     streams: Sequence[Sequence[int]],
     chunks: Mapping[str, int],
 ) -> tuple[da.Array, list[list[Delayed]]]:
-    """Lazy samples (members, trajectories, steps, state), and each chain's `State` after each segment.
+    """Lazy samples (members, trajectories, steps, state), and the `State` after each segment.
 
     Each trajectory is one or more segments of time, and `streams` holds its members' noise keys.
     `chunks` may size "realization", "trajectory" and "time". Coupled members share a task whatever

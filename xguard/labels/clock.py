@@ -83,22 +83,22 @@ class Clock:
         days = self.numbers(index) / DAY
         return np.stack([days / YEAR_DAYS[self.calendar] % 1, days % 1], 1)
 
-    def steps_in(self, lead: Any) -> int:
-        """`lead` as a number of steps, if it is a duration."""
+    def steps_in(self, lead: Any, name: str = "lead") -> int:
+        """`lead` as a number of steps, if it is a duration. Errors call it `name`."""
         step = describe_step(self.step, self.calendar)
         count: float = 0
         if isinstance(lead, str | dt.timedelta | np.timedelta64):
             if self.like.dtype.kind in "fiu":
                 raise ValueError(
-                    f"lead={lead!r} is a duration, but time is in plain numbers. Give a number of "
-                    "steps."
+                    f"{name}={lead!r} is a duration, but time is in plain numbers. Give a number "
+                    "of steps."
                 )
             count = np.nan_to_num(pd.to_timedelta(lead, errors="coerce") / SECOND) / self.step
         elif isinstance(lead, int | np.integer) and not isinstance(lead, bool):
             count = int(lead)
         if count < 1 - 1e-6 or abs(count - round(count)) > 1e-6:
             raise ValueError(
-                f"lead={lead!r} is not a positive whole number of time steps of {step}. Give an "
+                f"{name}={lead!r} is not a positive whole number of time steps of {step}. Give an "
                 "integer, or a duration that is a multiple of the step."
             )
         return round(count)

@@ -54,10 +54,10 @@ class MonthClock(Clock):
         middle = (np.round(2 * self.origin / MONTH) / 2 + self.months * index) % 12
         return np.stack([middle / 12, np.zeros(len(index))], 1)
 
-    def steps_in(self, lead: Any) -> int:
+    def steps_in(self, lead: Any, name: str = "lead") -> int:
         if isinstance(lead, bool) or not isinstance(lead, int | np.integer) or lead < 1:
             raise ValueError(
-                f"lead={lead!r}: the steps are calendar months, which differ in length. Give a "
+                f"{name}={lead!r}: the steps are calendar months, which differ in length. Give a "
                 "positive number of steps."
             )
         return int(lead)

@@ -34,10 +34,18 @@ class Block:
 
 
 class GriddedRecord:
-    """The frames of `gridded` at `steps`. Members count as further trajectories."""
+    """The frames of `gridded` at `steps`. Members count as further trajectories.
+
+    So do the interleaved series of frames that are `lag` steps apart.
+    """
 
     def __init__(
-        self, gridded: Gridded, grid: Grid, steps: np.ndarray, forcing: Forcing | None = None
+        self,
+        gridded: Gridded,
+        grid: Grid,
+        steps: np.ndarray,
+        forcing: Forcing | None = None,
+        lag: int = 1,
     ) -> None:
         if len(gridded.variable_of) > MOST_CHANNELS:
             raise ValueError(
@@ -45,13 +53,13 @@ class GriddedRecord:
                 f"variable, and a prior takes {MOST_CHANNELS}. Select fewer."
             )
         self.gridded, self.grid, self.steps, self.forcing = gridded, grid, steps, forcing
-        self.state_size = gridded.size
+        self.state_size, self.lag = gridded.size, lag
         members = [None] if gridded.members is None else range(len(gridded.members))
         self.cases = list(product(range(len(gridded.trajectories)), members))
         roomy = max(16, MEMORY_LIMIT // (16 * self.state_size))
         total = len(steps) * len(self.cases)
         shortest = np.clip(total // 6, 4, 8)  # a held-out block should hold whole windows
-        length = np.clip(min(total // BLOCKS, roomy), shortest, LONGEST_BLOCK)
+        length = max(min(total // BLOCKS, roomy, LONGEST_BLOCK), shortest * lag)
         runs = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1)
         pieces = [p for run in runs for p in np.array_split(run, max(1, -(-len(run) // length)))]
         self.blocks = [Block(*case, piece) for case in self.cases for piece in pieces]
@@ -75,8 +83,10 @@ class GriddedRecord:
             if self._empty.get(step, True):
                 self._empty[step] = bool(np.isnan(frame).all())
         stride = self.steps[-1] - self.steps[0] + 2  # leaves a gap between trajectories
-        position = steps + stride * (numbers // self._pieces)
-        arrays = (values, self.gridded.clock.phase(steps), position, numbers)
+        series = self.lag * (numbers // self._pieces) + steps % self.lag
+        position = steps // self.lag + stride * series
+        order = position.argsort() if self.lag > 1 else slice(None)
+        arrays = (a[order] for a in (values, self.gridded.clock.phase(steps), position, numbers))
         forced = torch.from_numpy(np.concatenate(drivers)) if drivers else None
         return Frames(*map(torch.from_numpy, arrays)).replacing(drivers=forced)
 
@@ -111,10 +121,11 @@ class GriddedRecord:
         return Signature(
             self.grid,
             {str(v): gridded.units(v) for v in gridded.variables},
-            clock.step,
+            clock.step * self.lag,
             clock.calendar,
             (clock.text(steps[0]), clock.text(steps[-1])),
             tuple(np.unique(day_of_year(clock, steps)).tolist()),
             gridded.levels,
             dict(self.forcing.units) if self.forcing else {},
+            self.lag,
         )

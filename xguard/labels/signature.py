@@ -20,7 +20,7 @@ class Signature:
     """`variables` maps names to units; `days` are the days of the year that the record had.
 
     `levels` holds the `Vertical` values of each variable that has several. `forcing` maps the
-    forcings that vary in time to their units.
+    forcings that vary in time to their units. `step` is `lag` steps of the record.
     """
 
     grid: Grid
@@ -31,6 +31,7 @@ class Signature:
     days: tuple[int, ...]
     levels: dict[str, list[float]] = field(default_factory=dict)
     forcing: dict[str, str | None] = field(default_factory=dict)
+    lag: int = 1
 
     def days_from_known(self, clock: Clock, index: np.ndarray) -> np.ndarray:
         """How far each step lies outside the seasons of the record; zero within them."""
@@ -63,7 +64,11 @@ class Signature:
             "period": self.period,
             "days": self.days,
         }
-        optional = {"levels": self.levels, "forcing": self.forcing}
+        optional = {
+            "levels": self.levels,
+            "forcing": self.forcing,
+            "lag": self.lag > 1 and self.lag,
+        }
         return header | {key: value for key, value in optional.items() if value}, arrays
 
     @classmethod
@@ -79,6 +84,7 @@ class Signature:
             tuple(header["days"]),
             header.get("levels", {}),
             header.get("forcing", {}),
+            header.get("lag", 1),
         )
 
 

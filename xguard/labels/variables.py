@@ -68,7 +68,7 @@ def limits_of(
             ordered = False
         if not ordered:
             raise ValueError(
-                f"bounds= has {given!r} for {variable.name!r}. Give (lower, upper), as in (0, None)."
+                f"bounds= has {given!r} for {variable.name!r}. Give (lower, upper), like (0, None)."
             )
         return Limits(channels, given=limits)
     if is_temperature(variable.attrs.get("units")):

@@ -158,8 +158,8 @@ def _factors(
     ):
         if name in powers and not np.allclose(power[rows], powers[name]):
             raise ValueError(
-                f"The table in bias= is for {name!r} to the power {power[rows][0]:.3g}, and the model "
-                f"takes it to the power {powers[name]:.3g}. Call learn_bias with this model."
+                f"The table in bias= is for {name!r} to the power {power[rows][0]:.3g}, and the "
+                f"model takes it to the power {powers[name]:.3g}. Call learn_bias with this model."
             )
         if name in powers:
             wanted = gridded.units(gridded.variables[list(powers).index(name)])

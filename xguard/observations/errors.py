@@ -20,7 +20,7 @@ def given_for(error: Error, variable: Hashable, name: Hashable) -> float | xr.Da
 def standard_error(
     part: xr.Dataset, name: Hashable, given: float | xr.DataArray | None
 ) -> xr.Variable:
-    """On some of the dimensions of `name`; NaN where unknown. The source's is in that one's units."""
+    """On some dimensions of `name`; NaN where unknown. The source's is in that one's units."""
     if isinstance(given, xr.DataArray):
         if stray := set(given.dims) - set(part[name].dims):
             raise ValueError(

@@ -48,7 +48,7 @@ def split(source: xr.Dataset) -> list[xr.Dataset]:
     timed = [dims for dims in groups if _has_time(views[dims], time)]
     if not timed:  # as with one time, on a dimension of its own
         timed = [dims for dims in groups if _time(_dataset(views[dims], given)) is not None]
-    # Beside richer data, a scalar is a container for attributes, and a bare integer a serial number.
+    # Beside richer data, a scalar only holds attributes, and a bare integer is a serial number.
     for dims in (dims for dims in timed if len(timed) > 1):
         finer = any(set(views[dims]) < set(views[other]) for other in timed)
         groups[dims] = [n for n in groups[dims] if dims and not (finer and _is_serial(whole[n]))]

@@ -67,8 +67,8 @@ def _open(source: object) -> xr.Dataset:
             raise
         except OSError as error:
             raise ValueError(
-                f"{source} is not a readable NetCDF file ({error.strerror}). Name a table *.csv, or "
-                "read it with pandas and pass the DataFrame."
+                f"{source} is not a readable NetCDF file ({error.strerror}). Name a table *.csv, "
+                "or read it with pandas and pass the DataFrame."
             ) from error
     if isinstance(source, pd.DataFrame):
         return from_frame(source)
@@ -182,6 +182,6 @@ def _like(variable: xr.Variable, first: xr.Variable, name: Hashable) -> np.ndarr
         if (np.isnan(numbers) == pd.isna(values)).all():
             return to_labels(numbers, first.values[~pd.isna(first.values)])
     raise ValueError(
-        f"The sources' {name!r} are in {listed(c or 'plain numbers' for c in calendars)}, and cannot "
-        "share a table. Pass the list to assimilate(), which converts each."
+        f"The sources' {name!r} are in {listed(c or 'plain numbers' for c in calendars)}, and "
+        "cannot share a table. Pass the list to assimilate(), which converts each."
     )

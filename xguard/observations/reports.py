@@ -249,8 +249,8 @@ def _require_supported(
         )
     if (method := time_method(values.attrs)) in EXTREMES and duration.any():
         raise ValueError(
-            f"The observed {values.name!r} is a {method} over several of the grid's steps, and only "
-            f"means and sums can be. Resample the grid to its {method} over the same intervals."
+            f"The observed {values.name!r} is a {method} over several of the grid's steps, and "
+            f"only means and sums can be. Resample the grid to its {method} over those intervals."
         )
 
 

@@ -88,7 +88,7 @@ def stuck(rows: pd.DataFrame, watched: pd.Series) -> np.ndarray:
 
 
 def unteachable(rows: pd.DataFrame, departure: np.ndarray) -> np.ndarray:
-    """Departures from the grid that are so unlike their site's that nothing is learned from them."""
+    """Departures from the grid so unlike their site's that nothing is learned from them."""
     values = pd.Series(departure, rows.index)
     at_site = values.groupby(rows["site"])
     regular = at_site.transform("count") >= 2 * FEWEST_FOR_MEDIAN

@@ -55,7 +55,7 @@ def learn_shared_errors(
 ) -> SharedErrors:
     """`residual` is the departure less its bias, and NaN for rows that teach nothing.
 
-    Treated as independent, a cluster of stations or a run of days would count for more than it knows.
+    Treated as independent, a cluster of stations or a run of days would count for too much.
     """
     teaching = np.isfinite(residual) & (residual != 0)
     site = rows["site"].to_numpy()

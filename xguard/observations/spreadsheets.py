@@ -66,9 +66,9 @@ def read_csv(path: str | os.PathLike[str]) -> xr.Dataset:
     time = ds[find(ds, "time")]
     if find(ds, "latitude") and time.dtype.kind in "fiu" and time.count() and not time.attrs:
         raise ValueError(
-            f"The times in {path}, such as {time.values[0]:g}, are numbers without units. Save them "
-            f"as dates, or name the column like '{time.name} (days since 1899-12-30)', which is how "
-            "a spreadsheet counts."
+            f"The times in {path}, such as {time.values[0]:g}, are numbers without units. Save "
+            f"them as dates, or name the column like '{time.name} (days since 1899-12-30)', which "
+            "is how a spreadsheet counts."
         )
     return ds
 

@@ -20,7 +20,7 @@ TERMS = ("mean", "year_cos", "day_cos", "year_sin", "day_sin")
 
 @dataclass(frozen=True)
 class Habits:
-    """For each of `sites`: the bias's `weights` on TERMS, their covariance `doubt`, and the `noise`.
+    """For each of `sites`: the bias's `weights` on TERMS, their covariance `doubt`, and `noise`.
 
     The last is the error variance about the bias, or NaN if unknown.
     """

@@ -1,4 +1,4 @@
-"""The statistics of a diffusion prior that are measured, not trained."""
+"""The statistics of a learned prior that are measured, not trained."""
 
 import math
 from collections.abc import Iterable
@@ -8,12 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xguard.priors.autoencoder import Codec
 from xguard.priors.autoregression import shifted
+from xguard.priors.corrected import BuiltOnGaussian, CorrectedPrior
+from xguard.priors.covariance import Covariance
 from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
 from xguard.priors.feed import Feed, spread
+from xguard.priors.follmer import InterpolantPrior
 from xguard.priors.frames import MEMORY_LIMIT, Frames
+from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.localisation import fit_covariance
 from xguard.priors.objectives import residual_error, rollout_errors
+from xguard.priors.prior import Prior
 
 LONGEST_LEAD = 100
 SMALL_ERROR = 0.2  # of the climate's standard deviation; beyond it, errors begin to saturate
@@ -25,18 +31,18 @@ USEFUL_DENOISER = 0.98
 USEFUL_GAIN = 0.01  # in squared error, for a noise level to be worth a network call
 
 
-def _rms_by_variable(prior: DiffusionPrior, batches: Iterable[Tensor]) -> Tensor:
+def _rms_by_variable(prior: Prior, batches: Iterable[Tensor]) -> Tensor:
     """The RMS of each variable over the domain and over all `batches` (batch, state)."""
     active = prior.geometry.active
     squares = torch.cat([b.unflatten(1, active.shape).square().sum(2) for b in batches])
     return (squares.mean(0) / active.sum(1).clamp_min(1)).sqrt().clamp_min(1e-12)
 
 
-def _everywhere(prior: DiffusionPrior, by_variable: Tensor) -> Tensor:
+def _everywhere(prior: Prior, by_variable: Tensor) -> Tensor:
     return by_variable.repeat_interleave(prior.geometry.cells)
 
 
-def measure_scales(prior: DiffusionPrior, feed: Feed) -> None:
+def measure_scales(prior: CorrectedPrior, feed: Feed) -> None:
     """Set the scales in which the networks see their inputs and give their outputs."""
     frames, most = feed.training(), 64 * feed.batch
     changes = (w[:, 1] - w[:, 0] for w, _ in feed.sweep(frames, 2, most))
@@ -46,7 +52,10 @@ def measure_scales(prior: DiffusionPrior, feed: Feed) -> None:
         pooled = _rms_by_variable(prior, [prior.deviation[None]])
         prior.correction.error = _everywhere(prior, pooled)
 
-    active = prior.geometry.active
+
+def measure_window(prior: DiffusionPrior, feed: Feed) -> None:
+    """Set the covariance in time that the joint network corrects."""
+    frames, most, active = feed.training(), 64 * feed.batch, prior.geometry.active
     total, count = 1e-9 * prior.joint.covariance, 0
     for windows, _ in feed.sweep(frames, prior.window, most):
         series = windows.double().unflatten(2, active.shape)
@@ -55,7 +64,7 @@ def measure_scales(prior: DiffusionPrior, feed: Feed) -> None:
     prior.joint.covariance = total + 1e-9 * prior.joint.covariance
 
 
-def weigh_correction(prior: DiffusionPrior, feed: Feed) -> float:
+def weigh_correction(prior: CorrectedPrior, feed: Feed) -> float:
     """Scale the mean's correction by the weight that gives the best held-out forecasts.
 
     A network that gains at one step can drift over many, and an analysis does so wherever
@@ -82,39 +91,60 @@ def weigh_correction(prior: DiffusionPrior, feed: Feed) -> float:
     return best[1]
 
 
-def _residuals(prior: DiffusionPrior, feed: Feed, frames: Frames, most: int) -> Iterable[Tensor]:
+def _residuals(prior: Prior, feed: Feed, frames: Frames, most: int) -> Iterable[Tensor]:
     for windows, phase in feed.sweep(frames, prior.order + 1, most):
         yield windows[:, -1] - prior.mean(windows[:, :-1], phase)
 
 
-def fit_residual_covariance(prior: DiffusionPrior, feed: Feed) -> Tensor:
+def fit_residual_covariance(prior: BuiltOnGaussian, feed: Feed) -> Tensor:
     """Fit Q to the training residuals. Returns (state,) how much larger held-out ones are."""
     frames = feed.training()
     most = min(8192, max(64, MEMORY_LIMIT // prior.geometry.size))
     residuals = torch.cat([batch.cpu() for batch in _residuals(prior, feed, frames, most)])
     fold = frames.fold[spread(frames.ends(prior.order + 1), most)]
-    covariance = fit_covariance(residuals, fold, deepcopy(prior.geometry).cpu())
+    covariance = fit_covariance(residuals, fold, feed.geometry, stationary=prior.base.homogeneous)
     prior.set_covariance(covariance.to(feed.device))
     held_out = _rms_by_variable(prior, _residuals(prior, feed, feed.held_out, most))
     # The base saw those blocks too, but its own Q holds what cross-validation added for that.
     base, windows = prior.base, feed.sweep(frames, prior.order + 1, most)
-    fitted = _rms_by_variable(prior, (w[:, -1] - base.dynamics(w[:, :-1]) for w, _ in windows))
+    fitted = _rms_by_variable(prior, (w[:, -1] - prior.linear(w[:, :-1]) for w, _ in windows))
     widened = _rms_by_variable(prior, [base.covariance.variance().sqrt()[None]])
     held_out *= (widened / fitted).clamp_min(1)
     return _everywhere(prior, held_out / _rms_by_variable(prior, [prior.deviation[None]]))
 
 
-def calibrate(prior: DiffusionPrior, feed: Feed, optimism: Tensor, denoiser_error: float) -> None:
-    """Widen Q to held-out errors, and choose the noise levels at which to use the denoiser."""
-    levels = _useful_levels(prior, feed, optimism) if denoiser_error < USEFUL_DENOISER else ()
+def fit_loss(codec: Codec, base: GaussianPrior, feed: Feed) -> Covariance:
+    """The covariance of what the autoencoder loses, at the size that it has in held-out frames."""
+
+    def losses(frames: Frames) -> Tensor:
+        batches = ((w[:, 0], phase) for w, phase in feed.sweep(frames, 1, most))
+        return torch.cat([x - codec.decode(codec.encode(x, p), p) for x, p in batches])
+
+    frames, most = feed.training(), min(4096, max(64, MEMORY_LIMIT // base.geometry.size))
+    lost, fold = losses(frames), frames.fold[spread(frames.ends(1), most)]
+    base = base.to(feed.device)
+    optimism = _rms_by_variable(base, [losses(feed.held_out)]) / _rms_by_variable(base, [lost])
+    covariance = fit_covariance(lost.cpu(), fold, feed.geometry).to(feed.device)
+    return covariance.scaled(_everywhere(base, optimism))
+
+
+def calibrate(prior: CorrectedPrior, feed: Feed, optimism: Tensor, denoiser_error: float) -> None:
+    """Widen Q to held-out errors, and choose whether, or at which levels, to use the denoiser."""
+    useful = denoiser_error < USEFUL_DENOISER
+    diffuses = isinstance(prior, DiffusionPrior)
+    levels = _useful_levels(prior, feed, optimism) if useful and diffuses else ()
     prior.set_covariance(prior.covariance.scaled(optimism))
     factor = _spread_factor(prior, feed)
     prior.set_covariance(prior.covariance.scaled(factor))
     # Widening also multiplies the mean that the denoiser learned, which then overshoots.
-    prior.levels = levels if float(factor.max()) <= LARGEST_WIDENING else ()
+    useful &= float(factor.max()) <= LARGEST_WIDENING
+    if isinstance(prior, InterpolantPrior):
+        prior.learned = useful
+    elif isinstance(prior, DiffusionPrior):
+        prior.levels = levels if useful else ()
 
 
-def _useful_levels(prior: DiffusionPrior, feed: Feed, optimism: Tensor) -> tuple[float, ...]:
+def _useful_levels(prior: CorrectedPrior, feed: Feed, optimism: Tensor) -> tuple[float, ...]:
     """The noise levels at which the residual's denoiser beats the Gaussian on held-out data."""
     gaussian = deepcopy(prior.residual)
     for parameter in gaussian.network.layers.last.parameters():
@@ -138,7 +168,7 @@ def _useful_levels(prior: DiffusionPrior, feed: Feed, optimism: Tensor) -> tuple
     return tuple(s for s, gain in zip(NOISE_LEVELS, gains, strict=True) if gain > USEFUL_GAIN)
 
 
-def _spread_factor(prior: DiffusionPrior, feed: Feed) -> Tensor:
+def _spread_factor(prior: CorrectedPrior, feed: Feed) -> Tensor:
     """By how much (state,) the noise must grow for spread to follow held-out error.
 
     A precise model of a deterministic system makes the same error for many steps running, which

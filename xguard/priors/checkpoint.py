@@ -27,7 +27,8 @@ def write_checkpoint(path: Path, identity: dict[str, Any], states: dict[str, Any
 def read_checkpoint(path: Path, identity: dict[str, Any]) -> dict[str, Any]:
     """The states that were written, provided that they belong to this run."""
     header, tensors = storage.read(path, "checkpoint")
-    if differing := [key for key in identity if identity[key] != header["identity"][key]]:
+    theirs = header["identity"]
+    if differing := [key for key in identity | theirs if identity.get(key) != theirs.get(key)]:
         raise ValueError(
             f"The checkpoint {path} is from a run with other {' and '.join(differing)}. Repeat "
             "that run's call, or give a new checkpoint= path."

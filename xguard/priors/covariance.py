@@ -12,10 +12,11 @@ Normal = Callable[[int], Tensor]
 class Patches(nn.Module):
     """Columns of F: `factor` (tiles, size, rank) on the state elements `index` (tiles, size)."""
 
-    def __init__(self, index: Tensor, factor: Tensor) -> None:
+    def __init__(self, index: Tensor, factor: Tensor, *, saved: bool = True) -> None:
         super().__init__()
-        self.index = nn.Buffer(index)
-        self.factor = nn.Buffer(factor.contiguous())  # as when loaded, so that sums round alike
+        self.index = nn.Buffer(index, persistent=saved)
+        # Contiguous as when loaded, so that sums round alike.
+        self.factor = nn.Buffer(factor.contiguous(), persistent=saved)
         self.columns = factor.shape[0] * factor.shape[2]
 
     def project(self, states: Tensor) -> Tensor:
@@ -28,6 +29,28 @@ class Patches(nn.Module):
         local = self.factor @ coefficients.T.unflatten(0, (len(self.factor), -1))
         total = local.new_zeros(size, len(coefficients))
         return total.index_add_(0, self.index.flatten(), local.flatten(0, 1)).T
+
+    def scaled(self, factor: Tensor) -> "Patches":
+        return Patches(self.index, self.factor * factor[self.index][..., None])
+
+
+class Circulant(Patches):
+    """One tile, whose factor convolves with `kernel` (variables, variables, rows, columns).
+
+    Its rows are then multiplied by `scale` (state,). Only those two need saving.
+    """
+
+    def __init__(self, kernel: Tensor, scale: Tensor) -> None:
+        rows, columns = kernel.shape[2:]
+        index = torch.arange(len(scale), device=scale.device)
+        y, x = index[: rows * columns] // columns, index[: rows * columns] % columns
+        whole = kernel[..., (y[:, None] - y) % rows, (x[:, None] - x) % columns]
+        factor = whole.transpose(1, 2).reshape(len(scale), -1) * scale[:, None]
+        super().__init__(index[None], factor[None], saved=False)
+        self.kernel, self.scale = nn.Buffer(kernel), nn.Buffer(scale)
+
+    def scaled(self, factor: Tensor) -> "Circulant":
+        return Circulant(self.kernel, self.scale * factor)
 
 
 class Covariance(nn.Module):
@@ -63,5 +86,4 @@ class Covariance(nn.Module):
 
     def scaled(self, factor: Tensor) -> "Covariance":
         """The covariance of `factor` (state,) times the variable."""
-        patches = [Patches(p.index, p.factor * factor[p.index][..., None]) for p in self.patches]
-        return Covariance(patches, self.nugget * factor)
+        return Covariance([level.scaled(factor) for level in self.patches], self.nugget * factor)

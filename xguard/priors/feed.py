@@ -50,9 +50,9 @@ class Feed:
         self._turn = -1
         self._ends: dict[int, Tensor] = {}
         self.training()
-        self.held_out = self._read(affordable(record, held))
+        self.held_out = self.read(affordable(record, held))
 
-    def _read(self, blocks: Sequence[int]) -> Frames:
+    def read(self, blocks: Sequence[int]) -> Frames:
         frames, holed = self.record.read(blocks).usable(self.climatology.domain)
         frames = self.climatology.standardise(frames)
         if not holed:
@@ -70,7 +70,7 @@ class Feed:
             wanted = affordable(self.record, self.blocks, turn=turn)
             if self._loaded is None or wanted != self._loaded[0]:
                 self._loaded, self._ends = None, {}  # free the old frames first
-                self._loaded = wanted, self._read(wanted)
+                self._loaded = wanted, self.read(wanted)
             self._turn = turn
         return self._loaded[1]
 
@@ -84,7 +84,7 @@ class Feed:
     def random(
         self, count: int, length: int, step: int, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """This step's `count` windows, their phase and their `weights`. A mirror turns about half."""
+        """This step's `count` windows, phase and `weights`. A mirror turns about half."""
         for turn in (step // STEPS_PER_TURN, 0):  # the first turn is known to hold windows
             frames = self.training(turn)
             if length not in self._ends:
@@ -105,7 +105,7 @@ class Feed:
         return windows.to(self.device), frames.phase[ends].to(self.device), weights
 
     def weights(self, frames: Frames, ends: Tensor, length: int) -> Tensor | None:
-        """For the errors in these windows: zero in holes, and one in the mean square. None is all 1."""
+        """For errors in these windows: zero in holes, one in the mean square. None is all 1."""
         if frames.seen is None:
             return None
         seen, active = (

@@ -184,7 +184,7 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     correlation[-1] = 1
     fold = frames.fold[ends]
     del frames  # as large as the residuals, and no longer needed
-    covariance = fit_covariance(residuals, fold, geometry)
+    covariance = fit_covariance(residuals, fold, geometry, stationary=homogeneous)
     remembered = memory(dynamics, starts[::4])
     climatology = Climatology(climatology.cycle, climatology.deviation, bounds, response)
     return GaussianPrior(

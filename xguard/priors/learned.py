@@ -1,4 +1,4 @@
-"""The three learned parts of the diffusion prior. Each corrects a Gaussian estimate."""
+"""The learned parts of a prior. Each corrects a Gaussian estimate."""
 
 import torch
 from torch import Tensor, nn
@@ -97,7 +97,7 @@ class ResidualDenoiser(nn.Module):
     def forward(
         self, noisy: Tensor, angle: Tensor, context: Tensor, deviation: Tensor, phase: Tensor
     ) -> Tensor:
-        """`angle` is (batch or 1, 1). `context` (batch, 2, state): last frame, and mean."""
+        """`angle` is (batch or 1, 1). `context` (batch, k, state): past frames, and the mean."""
         inputs = torch.cat([(noisy / deviation)[:, None], context], 1)
         level = torch.cat([angle.cos(), angle.sin(), angle.sin().log() / 2], 1)
         # In a state more extreme than the record's, a correction can feed on itself.

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from xguard.priors.covariance import Covariance, Patches
+from xguard.priors.covariance import Circulant, Covariance, Patches
 from xguard.priors.frames import pieces
 from xguard.priors.geometry import Geometry
 from xguard.priors.tiling import Tiling, tile
@@ -16,12 +16,20 @@ NUGGETS = (1e-6, 1e-4, 1e-3, 1e-2, 0.1, 0.5)
 
 
 def fit_covariance(
-    samples: Tensor, fold: Tensor, geometry: Geometry, taper: tuple[float, float] | None = None
+    samples: Tensor,
+    fold: Tensor,
+    geometry: Geometry,
+    taper: tuple[float, float] | None = None,
+    *,
+    stationary: bool = False,
 ) -> Covariance:
     """The tapered second moment of `samples` (samples, state).
 
-    A large grid keeps the leading patterns of overlapping tiles, at up to three scales.
+    A large grid keeps the leading patterns of overlapping tiles, at up to three scales. A
+    `stationary` system is the same everywhere, so a small map of one needs no taper.
     """
+    if stationary and min(geometry.shape) > 1 and geometry.size <= DENSE_LIMIT:
+        return _averaged_over_shifts(samples, geometry)
     deviation = _deviation(samples, geometry)
     length, nugget = taper or choose_taper(samples, fold, geometry)
     inside = geometry.active.flatten().nonzero()[:, 0]
@@ -42,6 +50,19 @@ def fit_covariance(
         length = min(length, geometry.extent) / 4
     explained = Covariance(levels, torch.zeros(geometry.size)).variance()
     return Covariance(levels, (1 - explained).clamp_min(nugget).sqrt()).scaled(deviation)
+
+
+def _averaged_over_shifts(samples: Tensor, geometry: Geometry) -> Covariance:
+    """The square root of the mean cross-spectrum, as a convolution."""
+    fields = (part.double().unflatten(1, (-1, *geometry.shape)) for part in pieces(samples))
+    products = (torch.einsum("bvyx,bwyx->yxvw", s, s.conj()) for s in map(torch.fft.fft2, fields))
+    power = torch.as_tensor(sum(products)) / (len(samples) * geometry.cells)
+    white = NUGGETS[1] * power.diagonal(dim1=2, dim2=3).mean((0, 1))
+    values, vectors = torch.linalg.eigh(power + white.diag())
+    root = vectors * values.clamp_min(0).sqrt()[..., None, :] @ vectors.mH
+    kernel = torch.fft.ifft2(root.permute(2, 3, 0, 1)).real.float()
+    level = Circulant(kernel, geometry.active.flatten().float())
+    return Covariance([level], torch.zeros(geometry.size))
 
 
 def _deviation(samples: Tensor, geometry: Geometry) -> Tensor:

@@ -1,4 +1,4 @@
-"""What each learned part of the diffusion prior minimises.
+"""What each learned part of a prior minimises.
 
 An objective maps windows of anomalies (batch, length, state), the phase of their last frame and a
 source of randomness to errors (batch, frames, state). They are scaled so that the Gaussian
@@ -11,10 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xguard.priors.autoencoder import Codec
 from xguard.priors.autoregression import shifted
 from xguard.priors.blur import Blur
+from xguard.priors.corrected import CorrectedPrior
 from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
 from xguard.priors.feed import Feed
+from xguard.priors.follmer import InterpolantPrior
 from xguard.priors.learned import JOINT_NOISE
 from xguard.priors.prior import ABSENT
 
@@ -23,25 +26,28 @@ ENOUGH_JOSTLE = 0.02  # of the climate's standard deviation; a noisy record need
 LARGEST_JOSTLE = 0.2
 PRECISE = 0.1  # of the linear forecast's RMSE; above it, large scales are too few to learn from
 NOISY = 0.5  # of the linear forecast's RMSE; above it, the network is only a small correction
-ROLLOUT = 3  # steps of forecast that a noisy record trains on
+ROLLOUT = 3  # steps of forecast that a short, noisy record trains on
+SHORT_RECORD = 2**13  # frames
+NEAR_AN_END = 1e-3  # of the interpolant's time
+CODE_NOISE = 0.05  # of a code's standard deviation
 DECISIVE_NOISE = (0.01, 0.15)  # where a guided window settles on its history
 
 
 def masked(errors: Tensor, weights: Tensor | None) -> Tensor:
-    """`errors` of the last frames of some windows, or of all frames twice, times their `weights`."""
+    """`errors` of the last frames of some windows, or of all frames twice, times `weights`."""
     if weights is None:
         return errors
     return errors * weights.repeat(1, 2, 1)[:, -errors.shape[1] :]
 
 
 def mean_error(
-    prior: DiffusionPrior, windows: Tensor, phase: Tensor, rng: np.random.Generator
+    prior: CorrectedPrior, windows: Tensor, phase: Tensor, rng: np.random.Generator
 ) -> Tensor:
     miss = prior.mean(windows[:, :-1], phase) - windows[:, -1]
     return (miss / prior.correction.error)[:, None]
 
 
-def rollout_errors(prior: DiffusionPrior, windows: Tensor, phase: Tensor, pace: Tensor) -> Tensor:
+def rollout_errors(prior: CorrectedPrior, windows: Tensor, phase: Tensor, pace: Tensor) -> Tensor:
     """Those of the mean forecast from the first frames of `windows` to all the others."""
     history, misses = windows[:, : prior.order], []
     for ahead in range(prior.order - windows.shape[1], 0):
@@ -58,12 +64,13 @@ class MeanTraining:
     small errors decide the forecast.
     """
 
-    def __init__(self, prior: DiffusionPrior, feed: Feed) -> None:
+    def __init__(self, prior: CorrectedPrior, feed: Feed) -> None:
         self.prior, self.pace = prior, feed.pace
         self.error, self.active = prior.correction.error, prior.geometry.active.flatten()
         self.blurs = [Blur(prior.geometry, prior.band, width) for width in (0.5, 1, 2, 4)]
         runs = (len(feed.training().ends(prior.order + leads)) for leads in (ROLLOUT, 1))
-        self.rollout = ROLLOUT if 2 * next(runs) >= next(runs) else 1
+        short = sum(feed.record.block_lengths) < SHORT_RECORD
+        self.rollout = ROLLOUT if short and 2 * next(runs) >= next(runs) else 1
 
     def length(self, rmse: float) -> int:
         """Of the windows that `errors` takes."""
@@ -105,26 +112,48 @@ class MeanTraining:
 
 
 def residual_error(
-    prior: DiffusionPrior,
+    prior: CorrectedPrior,
     windows: Tensor,
     phase: Tensor,
     rng: np.random.Generator,
     *,
-    sigma: float | None = None,
+    sigma: float | np.ndarray | None = None,
     shrink: Tensor | float = 1.0,
 ) -> Tensor:
-    """At noise level `sigma`, or random ones. Residuals are first multiplied by `shrink`."""
+    """At the noise level `sigma`, or random ones. Residuals are first multiplied by `shrink`."""
     batch = len(windows)
     with torch.no_grad():
         mean = prior.mean(windows[:, :-1], phase)
     residual = (windows[:, -1] - mean) * shrink
-    low, high = (sigma, sigma) if sigma else (0.7 * NOISE_LEVELS[-1], 1.5 * NOISE_LEVELS[0])
-    angle = _like(windows, np.arctan(_log_uniform(rng, low, high, (batch, 1))))
+    if sigma is None:
+        sigma = _log_uniform(rng, 0.7 * NOISE_LEVELS[-1], 1.5 * NOISE_LEVELS[0], (batch, 1))
+    angle = _like(windows, np.arctan(sigma) * np.ones((batch, 1)))
     noise = prior.covariance.sample(lambda count: _normal(windows, rng, (batch, count)))
     noisy = angle.cos() * residual + angle.sin() * noise
-    context = torch.stack([windows[:, -2], mean], 1)
+    context = prior.context(windows[:, :-1], mean)
     estimate = prior.residual(noisy, angle, context, prior.deviation, phase)
     return ((estimate - residual) / (angle.sin() * prior.deviation))[:, None]
+
+
+def drift_error(
+    prior: InterpolantPrior, windows: Tensor, phase: Tensor, rng: np.random.Generator
+) -> Tensor:
+    """b - R, of equation 2 of Chen et al., at times s that are spread evenly over the batch."""
+    s = (rng.permutation(len(windows)) + rng.random(len(windows)))[:, None] / len(windows)
+    s = s.clip(NEAR_AN_END, 1 - NEAR_AN_END)
+    level = prior.interpolant.level(s)
+    size = _like(windows, prior.interpolant.sensitivity(s) * level / np.hypot(1, level))
+    return size[..., None] * residual_error(prior, windows, phase, rng, sigma=level)
+
+
+def reconstruction_error(
+    codec: Codec, windows: Tensor, phase: Tensor, rng: np.random.Generator
+) -> Tensor:
+    """From slightly wrong codes, as a forecast's are. That also keeps them from hiding detail."""
+    codes = codec.encode(windows[:, -1], phase)
+    size = codes.std((0, 2, 3), keepdim=True)
+    codes = codes + CODE_NOISE * size * _normal(codes, rng, tuple(codes.shape))
+    return codec.decode(codes, phase)[:, None] - windows
 
 
 def joint_error(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Protocol
 
 from torch import Tensor, nn
 
@@ -9,11 +10,26 @@ from xguard.priors.climatology import Climatology
 from xguard.priors.covariance import Covariance, Normal
 from xguard.priors.geometry import Geometry
 
-Guide = Callable[[Tensor, float], Tensor]
-"""Turns a draw from N(m, v Q), given with v, into a draw conditioned on observations."""
-
 ABSENT = 1e4
 """The noise level of a frame that is left out of a window. Its value is given as zero."""
+
+
+class Guide(Protocol):
+    """The observations of one frame, for a prior whose step has the covariance Q."""
+
+    def __call__(self, frame: Tensor, share: float) -> Tensor:
+        """Turn a draw from N(m, share Q) into one that is conditioned on them."""
+
+    def tilt(self, estimate: Tensor, share: float, spread: Callable[[Tensor], Tensor]) -> Tensor:
+        """What to add to a draw about `estimate`, if its true covariance multiplies as `spread`."""
+
+    def under(self, covariance: Covariance) -> "Guide":
+        """The same for another Q."""
+
+    def through(
+        self, decode: Callable[[Tensor], Tensor], covariance: Covariance, lost: Covariance
+    ) -> "Guide":
+        """The same for codes z with this `covariance`, where a frame is N(decode(z), `lost`)."""
 
 
 class Prior(nn.Module, ABC):
@@ -54,14 +70,17 @@ class Prior(nn.Module, ABC):
     def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
         """A history drawn from this season's climate, ending in `last` where that is not NaN."""
 
-    @abstractmethod
     def denoise(self, noisy: Tensor, sigma: Tensor, phase: Tensor) -> Tensor:
         """E[x | x + sigma ε] for windows (members, window, state) and white noise ε.
 
         `sigma` (1 or members, window) is each frame's own noise level; zero means known. `phase`
         (1 or members, 2) is that of the last frame.
         """
+        raise TypeError(f"this {self.kind} prior has no denoiser of windows")
 
-    @abstractmethod
     def require_window_denoiser(self) -> None:
         """Raise a ValueError, with the remedy, if `denoise` cannot be used."""
+        raise ValueError(
+            "This method denoises several frames together, which an interpolant or a latent prior "
+            "cannot. Use the default method, or fit with kind='diffusion' and no latent=."
+        )

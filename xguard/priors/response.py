@@ -9,7 +9,7 @@ RIDGES = (1e-6, 1e-4, 1e-2, 0.1, 1.0, 1e6)
 
 
 class Response(nn.Module):
-    """`weights` (features, state) multiply the drivers less their `centre` (features, 1 or cells)."""
+    """`weights` (features, state) multiply the drivers less `centre` (features, 1 or cells)."""
 
     def __init__(self, weights: Tensor, centre: Tensor) -> None:
         super().__init__()

@@ -5,6 +5,7 @@ import json
 import os
 import uuid
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,19 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from xguard.priors.autoencoder import Autoencoder, Borrowed, Codec, Latent, UsersAutoencoder
 from xguard.priors.autoregression import Autoregression
 from xguard.priors.climatology import Climatology
-from xguard.priors.covariance import Covariance, Patches
-from xguard.priors.diffusion import Architecture, DiffusionPrior
+from xguard.priors.corrected import Architecture, BuiltOnGaussian, CorrectedPrior
+from xguard.priors.covariance import Circulant, Covariance, Patches
+from xguard.priors.diffusion import DiffusionPrior
+from xguard.priors.follmer import InterpolantPrior
 from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.geometry import Geometry
+from xguard.priors.interpolant import Interpolant
+from xguard.priors.latent import LatentPrior
 from xguard.priors.prior import Prior
 from xguard.priors.response import Response
 
@@ -85,30 +91,75 @@ def read(path: Path, form: str) -> tuple[Header, dict[str, Tensor]]:
 
 def describe(prior: Prior) -> Header:
     """What `rebuild` needs beside the prior's `state_dict`."""
-    base = prior.base if isinstance(prior, DiffusionPrior) else prior
+    base = prior.base if isinstance(prior, BuiltOnGaussian) else prior
     header: Header = {
         "kind": prior.kind,
         "shape": prior.geometry.shape,
         "periodic": prior.geometry.periodic,
         "memory": base.memory,
     }
+    if isinstance(prior, CorrectedPrior):
+        header |= {"architecture": asdict(prior.architecture), "coarse_shape": prior.band.coarse}
     if isinstance(prior, DiffusionPrior):
-        header["architecture"] = asdict(prior.architecture)
-        header["coarse_shape"] = prior.band.coarse
         header["levels"] = prior.levels
+    if isinstance(prior, InterpolantPrior):
+        header |= {"interpolant": prior.interpolant.terms, "learned": prior.learned}
+    if isinstance(prior, LatentPrior):
+        header["inner"], codec = describe(prior.inner), prior.codec
+        if isinstance(codec, Autoencoder):
+            header["latent"] = asdict(codec.size)
+        elif isinstance(codec, Borrowed):
+            header["borrowed"] = {"class": type(codec.module).__name__, "shape": codec.shape}
     return header
 
 
-def rebuild(header: Header, tensors: Mapping[str, Tensor]) -> Prior:
-    if header["kind"] == "gaussian":
+def rebuild(
+    header: Header, tensors: Mapping[str, Tensor], module: nn.Module | None = None
+) -> Prior:
+    """`module` is the user's autoencoder, if the prior has one. It receives the weights."""
+    if header["kind"] == "gaussian" and "inner" not in header:
         return rebuild_gaussian(header, tensors)
     base = rebuild_gaussian(header, section(tensors, "base"))
     with torch.random.fork_rng(devices=[]):  # the first weights must not disturb the user's stream
-        prior = DiffusionPrior(base, Architecture(**header["architecture"]), header["coarse_shape"])
+        prior = (
+            _latent(header, tensors, base, module)
+            if "inner" in header
+            else _corrected(header, base)
+        )
     prior.set_covariance(_covariance(section(tensors, "covariance")))
-    prior.levels = tuple(header["levels"])
     prior.load_state_dict(tensors)
     return prior.requires_grad_(False)
+
+
+def _corrected(header: Header, base: GaussianPrior) -> CorrectedPrior:
+    parts = base, Architecture(**header["architecture"]), header["coarse_shape"]
+    if header["kind"] == "diffusion":
+        diffusion = DiffusionPrior(*parts)
+        diffusion.levels = tuple(header["levels"])
+        return diffusion
+    prior = InterpolantPrior(*parts, Interpolant.from_terms(header["interpolant"]))
+    prior.learned = header["learned"]
+    return prior
+
+
+def _latent(
+    header: Header, tensors: Mapping[str, Tensor], base: GaussianPrior, module: nn.Module | None
+) -> LatentPrior:
+    inner = rebuild(header["inner"], section(tensors, "inner"))
+    codec: Codec
+    if borrowed := header.get("borrowed"):
+        wanted = {name: t.shape for name, t in section(tensors, "codec.module").items()}
+        if module is None or {k: t.shape for k, t in module.state_dict().items()} != wanted:
+            raise ValueError(
+                f"This model uses an autoencoder of the class {borrowed['class']!r}, and its file "
+                "holds the weights but no code. Open it with xguard.load(path, latent=module), "
+                "where the module is built as it was for fit()."
+            )
+        layout = tuple(borrowed["shape"]), tensors["codec.source"], inner.geometry.periodic
+        codec = UsersAutoencoder(deepcopy(module), *layout).on(base)
+    else:
+        codec = Autoencoder(base, Latent(**header["latent"]))
+    return LatentPrior(base, codec, inner, _covariance(section(tensors, "lost")), tensors["pace"])
 
 
 def section(tensors: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
@@ -133,6 +184,10 @@ def rebuild_gaussian(header: Header, tensors: Mapping[str, Tensor]) -> GaussianP
 
 
 def _covariance(tensors: Mapping[str, Tensor]) -> Covariance:
-    count = sum(name.endswith(".factor") for name in tensors)
-    levels = [Patches(**section(tensors, f"levels.{i}")) for i in range(count)]
+    count = sum(name.endswith((".factor", ".kernel")) for name in tensors)
+    parts = (section(tensors, f"levels.{i}") for i in range(count))
+    levels = [
+        Circulant(**own) if "kernel" in own else Patches(own["index"], own["factor"])
+        for own in parts
+    ]
     return Covariance(levels, tensors["nugget"])

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from xguard.priors.feed import Feed
 from xguard.priors.objectives import NOISY, MeanTraining, masked
+from xguard.priors.plan import Budget
 
 LEARNING_RATE = 3e-3
 WARM_UP = 50  # steps
@@ -23,20 +23,6 @@ LARGEST_DECAY = 0.3
 SMALLEST_GAIN = 1e-3  # of the squared error; less is not worth leaving the Gaussian estimate for
 
 Objective = Callable[[Tensor, Tensor, np.random.Generator], Tensor]
-
-
-@dataclass(frozen=True)
-class Budget:
-    """Training stops when either runs out."""
-
-    seconds: float = math.inf
-    steps: float = math.inf
-
-    def used(self, seconds: float, steps: int) -> float:
-        """The fraction spent."""
-        if min(self.seconds, self.steps) <= 0:
-            return 1.0
-        return min(1.0, max(seconds / self.seconds, steps / self.steps))
 
 
 class Trainer:

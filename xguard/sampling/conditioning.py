@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from xguard.priors.covariance import Covariance, Normal, Patches
-from xguard.priors.prior import Guide
 from xguard.sampling.measurement import Measurement
 
 DIRECT_LIMIT = 3000  # observations in a frame up to which their covariance is formed and factored
@@ -164,9 +163,15 @@ def preconditioner(terms: Terms) -> Callable[[Tensor], Tensor]:
 
 
 def conjugate_gradients(
-    product: Callable[[Tensor], Tensor], precondition: Callable[[Tensor], Tensor], target: Tensor
+    product: Callable[[Tensor], Tensor],
+    precondition: Callable[[Tensor], Tensor],
+    target: Tensor,
+    steps: int | None = None,
 ) -> Tensor:
-    """Solve for each row of `target`. A row stops on its own, so no row affects another."""
+    """Solve for each row of `target`, or get as near as so many `steps` do.
+
+    A row stops on its own, so no row affects another.
+    """
 
     def dot(a: Tensor, b: Tensor) -> Tensor:
         return (a * b).sum(1, keepdim=True)
@@ -174,7 +179,7 @@ def conjugate_gradients(
     solution, residual = torch.zeros_like(target), target
     direction = precondition(residual)
     size = first_size = dot(residual, direction)
-    for _ in range(MOST_ITERATIONS):
+    for _ in range(steps or MOST_ITERATIONS):
         unfinished = size > TOLERANCE**2 * first_size
         if not bool(unfinished.any()):
             return solution
@@ -184,23 +189,9 @@ def conjugate_gradients(
         descent = precondition(residual)
         previous, size = size, dot(residual, descent)
         direction = descent + torch.where(unfinished, size / previous, 0) * direction
-    if bool((size > 0.03**2 * first_size).any()):
+    if not steps and bool((size > 0.03**2 * first_size).any()):
         raise FloatingPointError(
             f"The update from {target.shape[1]} observations of one frame did not converge. They "
             "are too dense for so small an error: thin them, or give a larger error=."
         )
     return solution
-
-
-def gaussian_guide(seen: Observed, normal: Normal) -> Guide:
-    """Matheron's rule: x + v Q Aᵀ (R + v A Q Aᵀ)⁻¹ (y + e - A x), with e ~ N(0, R).
-
-    If x is a draw from N(m, v Q), this is exactly a draw given y.
-    """
-    measurement = seen.measurement
-
-    def guide(frame: Tensor, share: float) -> Tensor:
-        perturbed = measurement.values + measurement.errors(normal)
-        return frame + share * seen.spread(solve([(share, seen)], perturbed - measurement(frame)))
-
-    return guide

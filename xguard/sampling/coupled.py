@@ -9,11 +9,11 @@ from xguard.sampling import conditioning
 from xguard.sampling.companion import MOST_OBSERVED, MOST_VALUES, Companion, modes_of
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.filtering import Filter
+from xguard.sampling.guide import Matheron
 from xguard.sampling.kalman import FEWEST_MEMBERS
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State, Step
 from xguard.sampling.noise import Noise, Purpose, centred
-from xguard.sampling.nonlinear import guide_to
 from xguard.sampling.revision import Revision
 
 
@@ -56,7 +56,7 @@ class Coupled(Filter):
         state = self._keeping(replace(state, experience=experience), experience.companion, prior)
         if seen.link or seen.size > prior.geometry.size:
             observed = Observed(seen.given_earlier(past), prior.covariance)
-        guide = guide_to(observed, perturbations)
+        guide = Matheron(observed, perturbations)
         return state, prior.draw(state.history[:, -prior.order :], step.phase, normal, guide)
 
     def _companion(self, prior: Prior, state: State, seen: Measurement | None) -> Companion | None:

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from xguard.priors.prior import Prior
 from xguard.sampling.conditioning import Observed
+from xguard.sampling.guide import Matheron
 from xguard.sampling.inflation import scattered
 from xguard.sampling.kalman import FEWEST_MEMBERS
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State, Step
 from xguard.sampling.noise import Noise, Purpose, centred
-from xguard.sampling.nonlinear import guide_to
 from xguard.sampling.revision import Revision
 
 EXACT = 1e-4  # the error variance that stands for a known value, over the step's own
@@ -96,5 +96,5 @@ class Filter(ABC):
             (*past, frame), experience = revision(linear, spread, None, state.experience)
             state = replace(state.revised(past, self.lag), experience=experience)
         latest = observed.given_earlier(past, unrevised=not revised)
-        guide = guide_to(Observed(latest, covariance), normal)
+        guide = Matheron(Observed(latest, covariance), normal)
         return state, guide(frame + covariance.sample(normal), 1.0)

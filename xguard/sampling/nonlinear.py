@@ -6,22 +6,12 @@ import torch
 from torch import Tensor
 
 from xguard.priors.covariance import Covariance, Normal
-from xguard.priors.prior import Guide
 from xguard.sampling import conditioning
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.measurement import Measurement
 
 MOST_STEPS = 12
 SETTLED = 0.02  # a change in twice the negative log posterior that is not worth another step
-
-
-def guide_to(seen: Observed, normal: Normal) -> Guide:
-    """The guide for any measurement of one frame."""
-    if seen.measurement.link is None:
-        return conditioning.gaussian_guide(seen, normal)
-    return lambda frame, share: _most_likely(
-        seen.measurement, seen.covariance, share, frame, normal
-    )
 
 
 class _Tangent:
@@ -68,7 +58,7 @@ def linearised(seen: Measurement, samples: Tensor) -> Measurement:
     )
 
 
-def _most_likely(
+def most_likely(
     seen: Measurement, covariance: Covariance, share: float, start: Tensor, normal: Normal
 ) -> Tensor:
     """Randomised maximum likelihood, which is Matheron's rule if the function is linear.

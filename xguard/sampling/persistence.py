@@ -21,7 +21,7 @@ def remembered(seen: Measurement, time: int) -> Tensor | None:
 
 
 def differenced(seen: Measurement, earlier: Tensor | None, time: int, size: int) -> Measurement:
-    """For a state of `size` values. `earlier` is what was `remembered` at the last observed step."""
+    """For a state of `size` values. `earlier` was `remembered` at the last observed step."""
     if seen.origins is None or earlier is None or float(earlier[0, 2]) != time - 1:
         return seen
     station = seen.origins.station.contiguous()

@@ -6,13 +6,17 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 
+def _shown(value: Any) -> str:
+    return getattr(value, "__name__", None) or repr(value)  # a function's repr has its address
+
+
 @dataclass(frozen=True, repr=False)
 class Settings:
     """Checks its fields with errors that name them, and prints as the call that makes it."""
 
     def __repr__(self) -> str:
         values = ((field, getattr(self, field.name)) for field in fields(self))
-        changed = (f"{field.name}={value!r}" for field, value in values if value != field.default)
+        changed = (f"{f.name}={_shown(value)}" for f, value in values if value != f.default)
         return f"{type(self).__name__}({', '.join(changed)})"
 
     def refuse(self, name: str, remedy: str) -> None:

@@ -1,0 +1,161 @@
+"""From states to far fewer numbers on a coarser grid, and back."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from xguard.priors.gaussian import GaussianPrior
+from xguard.priors.network import Network
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The size of an autoencoder that `fit` trains.
+
+    Each latent cell stands for `factor` cells along each axis, and has `channels` numbers for each
+    of the grid's fields. `width` and `depth` are those of the encoder and of the decoder.
+    """
+
+    factor: int = 4
+    channels: int = 4
+    width: int = 32
+    depth: int = 2
+
+    def __post_init__(self) -> None:
+        for name, least in (("factor", 2), ("channels", 1), ("width", 2), ("depth", 1)):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < least:
+                raise ValueError(f"{name}={value!r}: give a whole number of at least {least}.")
+
+
+class Codec(nn.Module, ABC):
+    """Between anomalies (batch, state) and codes (batch, channels, rows, columns).
+
+    `phase` (1 or batch, 2) is that of the frames. `periodic` says which axes of the codes wrap.
+    """
+
+    periodic: tuple[bool, bool]
+
+    @abstractmethod
+    def encode(self, states: Tensor, phase: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def decode(self, codes: Tensor, phase: Tensor) -> Tensor: ...
+
+
+class Autoencoder(Codec):
+    """The leading patterns of small patches, with learned corrections that see their neighbours.
+
+    All of its work is done on the coarse grid.
+    """
+
+    def __init__(self, base: GaussianPrior, size: Latent) -> None:
+        super().__init__()
+        geometry, self.size = base.geometry, size
+        self.fine, self.variables = geometry.shape, geometry.variables
+        self.patch = [size.factor if length > 1 else 1 for length in self.fine]
+        rows, columns = (-(-n // p) for n, p in zip(self.fine, self.patch, strict=True))
+        self.coarse = rows, columns
+        if size.channels > math.prod(self.patch) or max(self.coarse) < 2:
+            raise ValueError(
+                f"{size} does not shrink a grid of {' x '.join(map(str, self.fine))} to a smaller "
+                "one. Give fewer channels, or another factor."
+            )
+        whole = [n % p == 0 for n, p in zip(self.fine, self.patch, strict=True)]
+        self.periodic = geometry.periodic[0] and whole[0], geometry.periodic[1] and whole[1]
+        values, channels = self.variables * math.prod(self.patch), self.variables * size.channels
+        self.patterns: Tensor = nn.Buffer(torch.eye(values, channels))
+        self.strength: Tensor = nn.Buffer(torch.ones(channels, 1, 1))
+        self.active = nn.Buffer(geometry.active.flatten(), persistent=False)
+        self.encoder, self.decoder = (
+            Network(*sizes, 0, self.coarse, self.periodic, width=size.width, depth=size.depth)
+            for sizes in ((values, channels), (channels, values))
+        )
+
+    def measure(self, states: Tensor) -> None:
+        """Set the patterns from these."""
+        samples = self._patches(states).movedim(1, 0).flatten(1).double()
+        variances, patterns = torch.linalg.eigh(samples @ samples.T / samples.shape[1])
+        leading = patterns.flip(1)[:, : len(self.strength)]
+        self.patterns = (leading * leading.gather(0, leading.abs().argmax(0)[None]).sign()).float()
+        sizes = variances.flip(0)[: len(self.strength)].clamp_min(1e-8).sqrt()
+        self.strength = sizes.float().view(-1, 1, 1)
+
+    def _patches(self, states: Tensor) -> Tensor:
+        (rows, columns), (height, width) = self.coarse, self.patch
+        padding = 0, columns * width - self.fine[1], 0, rows * height - self.fine[0]
+        fields = F.pad(states.unflatten(1, (-1, *self.fine)), padding)
+        patches = fields.reshape(len(states), -1, rows, height, columns, width)
+        return patches.permute(0, 1, 3, 5, 2, 4).flatten(1, 3)
+
+    def encode(self, states: Tensor, phase: Tensor) -> Tensor:
+        patches = self._patches(states)
+        leading = torch.einsum("bvyx,vc->bcyx", patches, self.patterns) / self.strength
+        return leading + self.encoder(patches, phase)
+
+    def decode(self, codes: Tensor, phase: Tensor) -> Tensor:
+        patches = torch.einsum("bcyx,vc->bvyx", codes * self.strength, self.patterns)
+        patches = (patches + self.decoder(codes, phase)).unflatten(1, (-1, *self.patch))
+        fields = patches.permute(0, 1, 4, 2, 5, 3).flatten(4).flatten(2, 3)
+        return fields[..., : self.fine[0], : self.fine[1]].flatten(1) * self.active
+
+
+@dataclass(frozen=True)
+class UsersAutoencoder:
+    """The user's `module`, which takes fields of this `shape` in the record's units and layout.
+
+    `source` (state,) is the element of a state that goes to each place in those fields.
+    `periodic` says which of their axes wrap.
+    """
+
+    module: nn.Module
+    shape: tuple[int, ...]
+    source: Tensor
+    periodic: tuple[bool, bool]
+
+    def on(self, base: GaussianPrior) -> "Borrowed":
+        return Borrowed(base, self)
+
+
+class Borrowed(Codec):
+    """A `UsersAutoencoder` on anomalies. Its codes are (batch, channels, *space)."""
+
+    def __init__(self, base: GaussianPrior, given: UsersAutoencoder) -> None:
+        super().__init__()
+        self.module, self.shape, self.periodic = given.module.eval(), given.shape, given.periodic
+        self.source = nn.Buffer(given.source)
+        self.target = nn.Buffer(given.source.argsort(), persistent=False)
+        self._base = [base]  # in a list, so that it is saved only once
+
+    def encode(self, states: Tensor, phase: Tensor) -> Tensor:
+        fields = self._base[0].climatology.decode(states, phase).nan_to_num().float()
+        codes = self._call("encode", fields[:, self.source].unflatten(1, self.shape))
+        if codes.ndim != 1 + len(self.shape) or codes[0, 0].numel() < 2:
+            raise ValueError(
+                f"The autoencoder turns a frame of shape {self.shape} into "
+                f"{tuple(codes.shape[1:])}. Give one whose codes are channels on a coarser grid, "
+                "with as many axes."
+            )
+        return codes if codes.ndim == 4 else codes[:, :, None]
+
+    def decode(self, codes: Tensor, phase: Tensor) -> Tensor:
+        fields = self._call("decode", codes if len(self.shape) == 3 else codes[:, :, 0])
+        if fields.shape[1:] != self.shape:
+            raise ValueError(
+                f"The autoencoder's decode() gives the shape {tuple(fields.shape[1:])} for each "
+                f"frame, and the record has {self.shape}. Crop or pad the record to fit."
+            )
+        return self._base[0].climatology.encode(fields.flatten(1)[:, self.target], phase)
+
+    def _call(self, name: str, values: Tensor) -> Tensor:
+        result = getattr(self.module, name)(values)
+        if not isinstance(result, Tensor):
+            raise ValueError(
+                f"The autoencoder's {name}() gives a {type(result).__name__}. Wrap it in a module "
+                "whose encode() and decode() each give one tensor."
+            )
+        return result.float()
