@@ -11,8 +11,9 @@ from systems import rms
 
 import xguard
 from xguard import datasets
+from xguard.datasets import colliding_shapes, lorenz, samples, simulation, viscous_burgers
 from xguard.datasets import kuramoto_sivashinsky as ks
-from xguard.datasets import lorenz, samples, simulation, viscous_burgers
+from xguard.datasets import stochastic_navier_stokes as flow
 
 SIMULATORS = [datasets.ks, datasets.burgers, datasets.lorenz96]
 
@@ -183,3 +184,61 @@ class TestDownloads:
     def test_the_listed_hash_is_that_of_the_published_file(self, real_data):
         contents = (real_data / "stations" / "ahccd_1950-2013.nc").read_bytes()
         assert samples.SAMPLES["ahccd"][1] == "sha256:" + hashlib.sha256(contents).hexdigest()
+
+
+class TestNavierStokes:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def start(cls):
+        noise = np.random.default_rng(0).standard_normal((1, 48, 48))
+        smooth = flow.coarsened(noise, 12)
+        modes = np.zeros((1, 48, 25), complex)
+        modes[:, np.r_[:6, -6:0], :7] = fft.rfft2(smooth - smooth.mean())
+        return 60 * fft.irfft2(modes)
+
+    @staticmethod
+    def invariants(vorticity):
+        k = fft.fftfreq(48, 1 / 48)
+        power = abs(fft.fft2(vorticity)) ** 2
+        return power.sum(), (power / np.maximum(k[:, None] ** 2 + k**2, 1)).sum()
+
+    def test_free_flow_keeps_its_enstrophy_and_energy(self, start):
+        end = flow.integrate(start, 4, None, viscosity=0, drag=0)[:, -1]
+        assert rms(end - start) > 0.3 * rms(start)
+        np.testing.assert_allclose(self.invariants(end), self.invariants(start), rtol=1e-4)
+
+    def test_one_shell_of_wavenumbers_only_decays(self):
+        x = np.arange(48) * 2 * np.pi / 48
+        wave = (np.sin(3 * x + 4 * x[:, None]) + np.cos(5 * x))[None]
+        decay = np.exp(-(25 * flow.VISCOSITY + flow.DRAG) * 2 * flow.FRAME_STEP)
+        np.testing.assert_allclose(flow.integrate(wave, 2, None)[:, -1], decay * wave, atol=1e-10)
+
+    def test_advection_has_its_sign_and_size(self):
+        """For ψ = a (cos x + cos 2y) and ω = -Δψ, ω_t = -v·∇ω = 6 a² sin x sin 2y."""
+        x, a = np.arange(48) * 2 * np.pi / 48, 1e-3
+        start = a * (np.cos(x) + 4 * np.cos(2 * x[:, None]))[None]
+        change = flow.integrate(start, 1, None, viscosity=0, drag=0)[:, 0] - start
+        expected = 6 * a**2 * flow.FRAME_STEP * np.sin(x) * np.sin(2 * x[:, None])
+        np.testing.assert_allclose(change[0], expected, atol=0.01 * expected.max())
+
+    def test_the_forcing_adds_enstrophy_at_its_rate(self):
+        """Each of eight modes has a mean square of a half."""
+        rest, rng = np.zeros((300, 36, 36), np.float32), np.random.default_rng(0)
+        forced = flow.integrate(rest, 1, rng, viscosity=0, drag=0)
+        assert np.square(forced).mean() == pytest.approx(4 * flow.FRAME_STEP, rel=0.08)
+
+    def test_the_rms_vorticity_is_the_papers(self):
+        ds = datasets.navier_stokes(100, trajectories=2)
+        assert ds.vorticity.dims == ("trajectory", "time", "y", "x")
+        assert rms(ds.vorticity) == pytest.approx(3.07, rel=0.08)
+
+
+def test_collisions_keep_momentum_and_energy():
+    places = np.array([[[10.0, 60.0], [14.0, 16.0], [45.0, 30.0]]])
+    path, velocities = colliding_shapes.move(places, np.array([[[0, 2.0], [0, -1], [0, 0]]]), 12)
+    assert abs(velocities[0, -1, 0] - velocities[0, 0, 0]).max() > 1
+    np.testing.assert_allclose(velocities.sum(2)[0], [[0, 1]] * 12, atol=1e-12)
+    np.testing.assert_allclose(np.square(velocities).sum((2, 3)), 5)
+    light = colliding_shapes.render(path, 64).sum((2, 3))
+    np.testing.assert_allclose(light, light.mean(), rtol=0.01)
+    assert datasets.shapes(trajectories=2).brightness.shape == (2, 16, 64, 64)

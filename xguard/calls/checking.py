@@ -15,7 +15,7 @@ from xguard.observations.screening import TERRAIN, far_from_climate, units_fault
 from xguard.observations.tally import Status, Tally
 from xguard.observations.timing import BLOCK
 
-HEAVY_TAILS = 2.0  # how much wider the limits are for a warped variable, such as rain
+HEAVY_TAILS = 2.0  # how much wider the limits are for a function, or a warped variable such as rain
 
 
 def checked(
@@ -62,11 +62,12 @@ def _beside_climate(rows: pd.DataFrame, known: Sequence[Quantity], job: Job) -> 
         if (own := (variable == number) & ~np.isnan(climate)).any():
             climate[own] = np.subtract(*np.percentile(rows["value"][own], [84, 16])) / 2
     power = job.power(variable).astype(np.float32)
+    skewed = (power < 1) | np.array([bool(quantity.function) for quantity in known])[variable]
     return rows.assign(
         usual=usual,
         climate=climate,
         power=power,
-        tolerance=np.where(power < 1, np.float32(HEAVY_TAILS), np.float32(1)),
+        tolerance=np.where(skewed, np.float32(HEAVY_TAILS), np.float32(1)),
     )
 
 

@@ -1,9 +1,10 @@
 """Simulated records, labelled and seeded, and real samples."""
 
+from xguard.datasets.colliding_shapes import shapes
 from xguard.datasets.kuramoto_sivashinsky import ks
 from xguard.datasets.lorenz import lorenz96
 from xguard.datasets.samples import fetch
 from xguard.datasets.stochastic_navier_stokes import navier_stokes
 from xguard.datasets.viscous_burgers import burgers
 
-__all__ = ["burgers", "fetch", "ks", "lorenz96", "navier_stokes"]
+__all__ = ["burgers", "fetch", "ks", "lorenz96", "navier_stokes", "shapes"]

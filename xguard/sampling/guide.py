@@ -11,10 +11,11 @@ from xguard.priors.covariance import Covariance, Normal
 from xguard.priors.prior import Guide
 from xguard.sampling import conditioning
 from xguard.sampling.conditioning import Observed
-from xguard.sampling.nonlinear import linearised, most_likely
+from xguard.sampling.measurement import Measurement
+from xguard.sampling.nonlinear import SETTLED, linearised, most_likely, tangent
 
-# Krylov steps through a decoder. The first draw of a frame has the furthest to go.
-FIRST_STEPS, LATER_STEPS = 16, 3
+# Rounds through a decoder, and Krylov steps in each. A frame's first draw has the furthest to go.
+FIRST_EFFORT, LATER_EFFORT = (5, 6), (1, 3)
 LONGEST_STEP = 4.0  # over the Gaussian's
 
 Decoder = Callable[[Tensor], Tensor]
@@ -79,26 +80,63 @@ class Decoded(Matheron):
         return torch.zeros_like(estimate)  # a second solve through the decoder costs too much
 
     def __call__(self, frame: Tensor, share: float) -> Tensor:
-        with torch.enable_grad():
-            codes = frame.detach().requires_grad_()
-            decoded, seen, lost = self.decode(codes), self.seen, self._lost
-            if seen.measurement.link:
-                linear = linearised(seen.measurement, decoded.detach())
-                seen, lost = Observed(linear, seen.covariance), Observed(linear, self.lost)
-            predicted = seen.measurement(decoded)
-            weights = torch.zeros_like(predicted, requires_grad=True)
-            (pulled,) = torch.autograd.grad(predicted, codes, weights, create_graph=True)
+        """Gauss-Newton steps to the most likely codes, which are halved until they gain."""
+        measurement, seen, lost = self.seen.measurement, self.seen, self._lost
+        targets = measurement.values + measurement.errors(self.normal)
+        detail = self.lost.sample(self.normal)
+        if measurement.link:
+            linear = linearised(measurement, self.decode(frame))
+            seen, lost = Observed(linear, seen.covariance), Observed(linear, self.lost)
+        precondition = conditioning.preconditioner([(share, seen), (1.0, lost)])
+        weigh = conditioning.preconditioner([(1.0, lost)])
 
-        def change(values: Tensor) -> Tensor:
-            (pull,) = torch.autograd.grad(predicted, codes, values.float(), retain_graph=True)
-            return share * self.covariance(pull)
+        def cost(codes: Tensor, pull: Tensor, predicted: Tensor) -> Tensor:
+            """`pull` is (share C)⁻¹ (codes - frame). No member leaves the function's domain."""
+            misfit = torch.where(near.predicted.isnan(), 0, targets - predicted).double()
+            return ((misfit * weigh(misfit)).sum(1) + (pull * (codes - frame)).sum(1))[:, None]
 
         def product(values: Tensor) -> Tensor:
-            (pushed,) = torch.autograd.grad(pulled, weights, change(values), retain_graph=True)
-            return pushed + conditioning.product([(1.0, lost)])(values)
+            errors = conditioning.product([(1.0, Observed(near.local, self.lost))])
+            return near.push(share * self.covariance(near.pull(values))) + errors(values)
 
-        misfit = seen.measurement.values + lost.errors(self.normal) - predicted.detach()
-        precondition = conditioning.preconditioner([(share, seen), (1.0, lost)])
-        steps = FIRST_STEPS if share == 1 else LATER_STEPS
-        solved = conditioning.conjugate_gradients(product, precondition, misfit.double(), steps)
-        return frame + change(solved)
+        rounds, steps = FIRST_EFFORT if share == 1 else LATER_EFFORT
+        codes, pull, length = frame, torch.zeros_like(frame), torch.ones_like(frame[:, :1])
+        solved = frame.new_zeros(len(frame), len(measurement), dtype=torch.float64)
+        for number in range(rounds):
+            near = _Jacobian(measurement, self.decode, codes, detail)
+            misfit = (targets - near.predicted).nan_to_num().double()
+            if number:
+                misfit += near.push(codes - frame) - product(solved)
+            solved += conditioning.conjugate_gradients(product, precondition, misfit, steps)
+            new_pull = torch.lerp(pull, near.pull(solved), length)
+            trial = frame + share * self.covariance(new_pull)
+            gain = cost(codes, pull, near.predicted)
+            gain -= cost(trial, new_pull, tangent(measurement, self.decode(trial) + detail)[1])
+            codes, pull = torch.where(gain > 0, trial, codes), torch.where(gain > 0, new_pull, pull)
+            if bool((gain.abs() < SETTLED).all()):
+                break
+            length = torch.where(gain > 0, 2 * length, length / 2).clamp_max(1)
+        return codes
+
+
+class _Jacobian:
+    """Of what is `seen` of decode(codes) + `detail`. `local` is that of the measurement alone."""
+
+    def __init__(self, seen: Measurement, decode: Decoder, codes: Tensor, detail: Tensor) -> None:
+        with torch.enable_grad():
+            self.codes = codes.detach().requires_grad_()
+            decoded = decode(self.codes)
+            self.local, self.predicted = tangent(seen, decoded.detach() + detail)
+            self.image = self.local(decoded)
+            self.weights = torch.zeros_like(self.image, requires_grad=True)
+            self.pulled = torch.autograd.grad(
+                self.image, self.codes, self.weights, create_graph=True
+            )
+
+    def pull(self, values: Tensor) -> Tensor:
+        """Jᵀ v."""
+        return torch.autograd.grad(self.image, self.codes, values.float(), retain_graph=True)[0]
+
+    def push(self, change: Tensor) -> Tensor:
+        """J d."""
+        return torch.autograd.grad(self.pulled, self.weights, change, retain_graph=True)[0]

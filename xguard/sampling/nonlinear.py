@@ -36,6 +36,16 @@ class _Tangent:
         self.slopes = torch.where(defined, slopes.float().nan_to_num(0, 0, 0), 0)
 
 
+def tangent(seen: Measurement, states: Tensor) -> tuple[Measurement, Tensor]:
+    """The slopes of `seen` at each of `states` (batch, size), and what it predicts there."""
+    if seen.link is None:
+        return seen, seen(states)
+    near = _Tangent(seen, states)
+    return replace(
+        seen, weights=seen.weights * near.slopes.flatten(1)[:, near.slot]
+    ), near.predicted
+
+
 def linearised(seen: Measurement, samples: Tensor) -> Measurement:
     """The linear measurement that best stands for `seen` over `samples` (members, size).
 
@@ -71,26 +81,24 @@ def most_likely(
     precondition = conditioning.preconditioner(
         [(share, Observed(linearised(seen, start), covariance))]
     )
-    frame, pull, near = start, torch.zeros_like(start), _Tangent(seen, start)
+    frame, pull = start, torch.zeros_like(start)
 
     def cost(frame: Tensor, pull: Tensor, predicted: Tensor) -> Tensor:
         """`pull` is (share Q)⁻¹ (frame - start). No member leaves the function's domain."""
-        misfit = torch.where(near.predicted.isnan(), 0, (targets - predicted) ** 2 / variance)
+        misfit = torch.where(current.isnan(), 0, (targets - predicted) ** 2 / variance)
         return (misfit.sum(1) + (pull * (frame - start)).sum(1))[:, None]
 
     length = torch.ones_like(start[:, :1])
     for _ in range(MOST_STEPS):
-        tangent = replace(seen, weights=seen.weights * near.slopes.flatten(1)[:, near.slot])
-        misfit = (targets - near.predicted).nan_to_num() + tangent(frame - start)
-        product = conditioning.product([(share, Observed(tangent, covariance))])
+        local, current = tangent(seen, frame)
+        misfit = (targets - current).nan_to_num() + local(frame - start)
+        product = conditioning.product([(share, Observed(local, covariance))])
         weights = conditioning.conjugate_gradients(product, precondition, misfit.double())
-        new_pull = torch.lerp(pull, tangent.adjoint(weights), length)
+        new_pull = torch.lerp(pull, local.adjoint(weights), length)
         trial = start + share * covariance(new_pull)
-        gain = cost(frame, pull, near.predicted)
-        gain -= cost(trial, new_pull, _Tangent(seen, trial).predicted)
+        gain = cost(frame, pull, current) - cost(trial, new_pull, tangent(seen, trial)[1])
         frame, pull = torch.where(gain > 0, trial, frame), torch.where(gain > 0, new_pull, pull)
         if bool((gain.abs() < SETTLED).all()):
             break
         length = torch.where(gain > 0, 2 * length, length / 2).clamp_max(1)
-        near = _Tangent(seen, frame)
     return frame
