@@ -65,8 +65,8 @@ def test_a_function_of_the_variables_is_guided_too(blocks, borrowed):
     values[0, 5] = 13.0**2
     obs, squared = line(values, 5000).rename(u="power"), {"power": lambda u: u**2}
     result = blocks.guard.assimilate(obs, model=borrowed, operators=squared, error=1.0, seed=0).u
-    np.testing.assert_allclose(result[:, 0, 5], 13, atol=0.25)
-    np.testing.assert_allclose(result[:, 0, 6].mean(), OFFSET + 3 * 0.6, atol=0.15)
+    np.testing.assert_allclose(abs(result[:, 0, 5]), 13, atol=0.25)  # 3.5 deviations away
+    np.testing.assert_allclose(result[:, 0, 6] - OFFSET, 0.6 * (result[:, 0, 5] - OFFSET), atol=0.3)
 
 
 def test_the_users_weights_are_saved_but_no_code(blocks, borrowed, tmp_path):

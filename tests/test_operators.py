@@ -148,7 +148,9 @@ def test_a_linear_function_is_a_plain_observation(system, background, error):
         error=error and {"u": error, "w": 3 * error},
         **options,
     )
-    assert rms(derived.u - plain.u) < (0.01 if error else 0.2) * rms(plain.u.std("realization"))
+    assert rms(derived.u - plain.u) < (0.01 if error or background else 0.2) * rms(
+        plain.u.std("realization")
+    )
 
 
 @pytest.fixture(scope="module")
@@ -245,7 +247,7 @@ def test_what_cannot_be_combined_is_refused(system):
         (mean, {"method": "guard", "background": False}, "takes no means over time"),
         (point, {"method": "guard", "operators": square}, "takes no operators="),
         (point, {"operators": square}, "Give it as a number in background="),
-        (mean.assign(time_lower=-1e5), {"time": 11, "members": 999}, "can hold 16795"),
+        (mean.assign(time_upper=2e4), {"members": 999, "chunks": {"time": 9999}}, "can hold 16795"),
         (point, {"operators": {"U": square["u"]}}, "names 'U', but the observations have"),
         (point, {"method": "enkf", "members": 4}, "needs 8 members"),
     ]:

@@ -11,7 +11,7 @@ from scipy import sparse
 from xguard.calls.job import Job
 from xguard.dispatch.measuring import bare_measurement
 from xguard.dispatch.run import Doubt
-from xguard.observations.fields import interpolated
+from xguard.observations.fields import expected, interpolated
 from xguard.observations.quantities import Quantity
 from xguard.priors.prior import Prior
 from xguard.sampling.background import Scale
@@ -136,7 +136,30 @@ def weigh_background(
             "background=, or ignore them with background=False."
         )
     by_element = gridded.variable_of.repeat(job.shape[1])
-    return Doubt(sizes[by_element] * profile, weights[by_element], scale, not given), variance
+    deviation = sizes[by_element] * profile
+    if len(own := np.flatnonzero(learned & (variable >= len(typical)))):
+        reach = _through_functions(rows.iloc[own], operator[own], quantities, job, deviation)
+        variance[own] = split_error(variance[own], learned[own], reach)
+    return Doubt(deviation, weights[by_element], scale, not given), variance
+
+
+def _through_functions(
+    rows: pd.DataFrame,
+    operator: sparse.csr_array,
+    quantities: Sequence[Quantity],
+    job: Job,
+    deviation: np.ndarray,
+) -> np.ndarray:
+    """The variance that a background with the error `deviation` (state,) gives to `rows`."""
+    gridded, errors = job.gridded, operator.data * deviation[operator.indices]
+    members = 1 if gridded.members is None else len(gridded.members)
+    terms = interpolated(rows, operator, job.frames, gridded.size, cost=members)
+    channel = operator.indices // job.shape[1]
+    centre, *moved = (
+        expected(rows, operator, terms + errors * (channel == number), quantities, job.shape)
+        for number in (-1, *np.unique(channel))
+    )
+    return np.nansum(np.square(moved - centre), 0)
 
 
 def split_error(

@@ -12,7 +12,7 @@ from xguard.priors.prior import Guide
 from xguard.sampling import conditioning
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.measurement import Measurement
-from xguard.sampling.nonlinear import SETTLED, linearised, most_likely, tangent
+from xguard.sampling.nonlinear import MOST_STEPS, SETTLED, linearised, most_likely, tangent
 
 # Rounds through a decoder, and Krylov steps in each. A frame's first draw has the furthest to go.
 FIRST_EFFORT, LATER_EFFORT = (5, 6), (1, 3)
@@ -88,7 +88,7 @@ class Decoded(Matheron):
             linear = linearised(measurement, self.decode(frame))
             seen, lost = Observed(linear, seen.covariance), Observed(linear, self.lost)
         precondition = conditioning.preconditioner([(share, seen), (1.0, lost)])
-        weigh = conditioning.preconditioner([(1.0, lost)])
+        weigh = conditioning.preconditioner([(1.0, lost.with_variance(measurement.variance))])
 
         def cost(codes: Tensor, pull: Tensor, predicted: Tensor) -> Tensor:
             """`pull` is (share C)⁻¹ (codes - frame). No member leaves the function's domain."""
@@ -102,7 +102,7 @@ class Decoded(Matheron):
         rounds, steps = FIRST_EFFORT if share == 1 else LATER_EFFORT
         codes, pull, length = frame, torch.zeros_like(frame), torch.ones_like(frame[:, :1])
         solved = frame.new_zeros(len(frame), len(measurement), dtype=torch.float64)
-        for number in range(rounds):
+        for number in range(MOST_STEPS if measurement.link and share == 1 else rounds):
             near = _Jacobian(measurement, self.decode, codes, detail)
             misfit = (targets - near.predicted).nan_to_num().double()
             if number:
