@@ -110,7 +110,7 @@ def test_equation_7_is_the_score(path, s, x):
 @each_interpolant
 @each_diffusion
 def test_every_coefficient_gives_the_same_law(path, g):
-    for law, steps, most in [(GAUSSIAN, 3, 0.008), (TWO_PEAKS, 64, 0.018)]:
+    for law, steps, most in [(GAUSSIAN, 3, 0.008), (TWO_PEAKS, 32, 0.012)]:
         samples, _ = law.sample(path.descent(g, steps))
         assert stats.kstest(samples, law.cdf).statistic < most
 
@@ -124,6 +124,25 @@ def test_more_steps_converge(g):
     ]
     assert errors[1] < errors[0] / 2
     assert errors[2] < 0.008
+
+
+@each_diffusion
+def test_the_solver_is_of_second_order(g):
+    """For a variance that is not Q's. All is linear, so unit vectors as noise leave no sampling error."""
+
+    def error(steps, variance=0.2):
+        units = iter(torch.eye(2 * steps).double()[..., None])
+        samples = descend(
+            Interpolant().descent(g, steps),
+            torch.zeros(2 * steps, 1).double(),
+            Covariance([], torch.ones(1).double()),
+            lambda noisy, level: variance / (variance + level**2) * noisy,
+            lambda size: next(units),
+        )
+        return abs(float(samples.square().sum()) / variance - 1)
+
+    assert error(32) < 0.03
+    assert math.log2(error(64) / error(128)) > 1.7
 
 
 @each_interpolant

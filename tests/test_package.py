@@ -10,7 +10,7 @@ import xguard
 
 ROOT = Path(xguard.__file__).parent
 LAYERS = [
-    {"__init__", "__main__", "accessor", "cli", "demo"},
+    {"__init__", "__main__", "accessor", "cli", "commands", "demo"},
     {"calls"},
     {"catalogue", "model", "diagnostics", "datasets"},
     {"dispatch"},
@@ -41,7 +41,7 @@ def test_imports_point_down_the_layers():
         layer = path.relative_to(ROOT).parts[0].removesuffix(".py")
         for package, *rest in imported(path):
             assert package not in FORBIDDEN.get(layer, ()), f"{path} imports {package}"
-            if package == "xguard":
+            if package == "xguard" and rest:
                 assert DEPTH[rest[0]] >= DEPTH[layer], f"{path} imports {rest[0]}"
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import xarray as xr
 from xguard import catalogue
 from xguard.arguments import positive_number, whole_number
 from xguard.calls.evidence import Treatment, compare, require_observations, weigh
+from xguard.calls.execution import execute
 from xguard.calls.feedback import count_rejections, summary, table
 from xguard.calls.fit import default_model, with_forcing
 from xguard.calls.forecast import Data
@@ -65,11 +67,14 @@ def assimilate(
     method: MethodLike = None,
     chunks: Chunks = None,
     device: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> Any:
     """Sample the state, given what `ds` knows on the grid and what `obs` measured.
 
     NaN in `ds`, and any time beyond it, is unknown. With no `obs`, this fills the gaps in `ds`.
-    `model`, `forcing`, `members`, `seed`, `chunks` and `device` are as for `forecast`.
+    `model`, `forcing`, `members`, `seed`, `chunks`, `device`, `store` and `overwrite` are as for
+    `forecast`.
 
     Args:
         obs: A masked field, stations, a DataFrame, a NetCDF or CSV path, or a list of these.
@@ -110,7 +115,12 @@ def assimilate(
         require_plain_call(chosen, lag=lag, operators=operators, restart=restart)
     path = None if restart is None else Path(restart).expanduser()
     earlier = read_restart(path, gridded, given) if path else None
-    options = Options.of(gridded, members, seed, chunks, device)
+    options = Options.of(gridded, members, seed, chunks, device, store, overwrite)
+    if options.store and (path or feedback):
+        raise ValueError(
+            "restart= and feedback= need the result in memory. Leave store= out, and write the "
+            "result with to_zarr()."
+        )
     if path:
         options = cycling(options, earlier, gridded, members=members, seed=seed, chunks=chunks)
     options = _at_once(options, chunks) if feedback else options
@@ -136,7 +146,7 @@ def assimilate(
     else:
         steps = requested_steps(time, gridded.clock, labelled)
     usable = gridded.steps if background else np.setdiff1d(gridded.steps, steps)
-    lazy = options.chunks is not None
+    lazy = not options.in_memory
     fewest = len(steps) if time is not None else min(len(steps), len(labelled))
     require_room(gridded, len(options.members), fewest, lazy=lazy, coupled=not chosen)
 
@@ -171,21 +181,20 @@ def assimilate(
                 for period, origin in zip_longest(consecutive(steps), origins)
             ]
         )
-    samples, states, verdicts = job.samples(
-        runs, comparison.corrections.shared.root, comparison.quantities
-    )
-    count_rejections(evidence, verdicts)
-    details = summary(evidence, reports, job, asked)
+    label = partial(job.labelled, steps=steps, other_times=reports.labels)
+    outcome = execute(job, runs, label, comparison.corrections.shared.root, comparison.quantities)
+    count_rejections(evidence, outcome.verdicts)
+    details = summary(evidence, reports, job, asked, judged=outcome.judged) | outcome.details
     if not chosen and len(options.members) < FEWEST_MEMBERS and not used.prior.nearly_linear:
         details["members"] = f"too few to share what is observed; give at least {FEWEST_MEMBERS}"
     if resumed:
         details = {"start": f"{path}, at {gridded.clock.text(resumed.last)}"} | details
     job.announce("assimilate", runs, steps, fitted_here=given is None, details=details)
-    result = job.labelled(samples, steps, other_times=reports.labels)
+    result = job.of_input_type(outcome.result)
     if feedback:
-        result = result, table(evidence, reports, job, verdicts, samples, steps)
+        result = result, table(evidence, reports, job, outcome.verdicts, outcome.samples, steps)
     if path:
-        write_restart(path, job, states, int(steps[-1]), comparison.corrections.learned)
+        write_restart(path, job, outcome.states, int(steps[-1]), comparison.corrections.learned)
     return result
 
 
@@ -195,7 +204,7 @@ def _at_once(options: Options, chunks: Chunks) -> Options:
             "The feedback table is known when the run ends, so the result cannot be lazy. Leave "
             "chunks= out, and take shorter periods if memory is short."
         )
-    return replace(options, chunks=None)
+    return replace(options, chunks=None, feedback=True)
 
 
 def _fit_without_peeking(gridded: Gridded, usable: np.ndarray, forcing: Forcing | None) -> Model:

@@ -19,7 +19,9 @@ def count_rejections(evidence: Evidence, verdicts: np.ndarray) -> None:
     evidence.comparison.tally.mark(evidence.rows.index[rejected], Status.FAR_FROM_THE_ENSEMBLE)
 
 
-def summary(evidence: Evidence, reports: Reports, job: Job, asked: Treatment) -> dict[str, str]:
+def summary(
+    evidence: Evidence, reports: Reports, job: Job, asked: Treatment, *, judged: bool
+) -> dict[str, str]:
     tally, rows = evidence.comparison.tally, evidence.rows
     errors = {
         "given": ~rows["learned"],
@@ -28,7 +30,7 @@ def summary(evidence: Evidence, reports: Reports, job: Job, asked: Treatment) ->
     }
     counts = evidence.comparison.corrections.counts.items()
     biases = ", ".join(f"at {count} stations by {origin}" for origin, count in counts if count)
-    pending = asked.qc and job.options.chunks is not None and tally.used > 0
+    pending = asked.qc and not judged and tally.used > 0
     lines = {
         "pairing": ", ".join(reports.pairing),
         "background": _background(evidence, job)

@@ -1,12 +1,14 @@
 """An ensemble forecast from the end of a record."""
 
 import datetime as dt
+import os
 from typing import Any, TypeVar
 
 import numpy as np
 import xarray as xr
 
 from xguard import catalogue
+from xguard.calls.execution import execute
 from xguard.calls.fit import default_model, with_forcing
 from xguard.calls.job import Chunks, Job, Options
 from xguard.calls.memory import require_room
@@ -33,6 +35,8 @@ def forecast(
     method: MethodLike = None,
     chunks: Chunks = None,
     device: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> Data:
     """Sample the `lead` frames that follow `ds`: a number of steps, or a duration such as "5D".
 
@@ -50,17 +54,20 @@ def forecast(
         chunks: Sizes for "realization", "trajectory" and "time", or "auto". With it, or with a
             dask-backed `ds`, the result is lazy.
         device: "cpu" or "cuda"; by default each task uses CUDA if its worker has it.
+        store: Stream to this Zarr store, and return it reopened. The same call resumes a run that
+            was cut short.
+        overwrite: Let the store replace another run's.
 
     Returns:
         An ensemble with the dimensions (realization, [trajectory], time, *space).
     """
     given = catalogue.resolve(model, ds)
     gridded, forced = with_forcing(ds, given, forcing)
-    options = Options.of(gridded, members, seed, chunks, device)
+    options = Options.of(gridded, members, seed, chunks, device, store, overwrite)
     chosen = window_method(method, given, gridded.size, assimilating=False)
     count = gridded.clock.steps_in(lead)
     starts = gridded.steps[-1:] if start is None else start_steps(start, gridded)
-    lazy = options.chunks is not None
+    lazy = not options.in_memory
     require_room(gridded, len(options.members), len(starts) * count, lazy=lazy, coupled=False)
     leads = 1 + np.arange(count)
     steps = starts[:, None] + leads
@@ -73,15 +80,19 @@ def forecast(
         for i in range(len(gridded.trajectories))
         for own in steps
     ]
+
+    def label(samples: Any) -> xr.Dataset:
+        if start is None:
+            return job.labelled(samples, steps[0], reference=int(starts[0]))
+        samples = samples.reshape(len(samples), -1, *steps.shape, gridded.size)
+        samples = samples.reshape(*samples.shape[:2], steps.size, gridded.size)
+        return job.labelled(samples, steps.ravel(), starts)
+
+    outcome = execute(job, runs, label)
     hindcasts = {"start": f"the grid at {len(starts)} times, for {len(leads)} steps each"}
-    details = {} if start is None else hindcasts
+    details = ({} if start is None else hindcasts) | outcome.details
     job.announce("forecast", runs, np.unique(steps), fitted_here=given is None, details=details)
-    samples, *_ = job.samples(runs)
-    if start is None:
-        return job.labelled(samples, steps[0], reference=int(starts[0]))
-    samples = samples.reshape(len(samples), -1, *steps.shape, gridded.size)
-    samples = samples.reshape(*samples.shape[:2], steps.size, gridded.size)
-    return job.labelled(samples, steps.ravel(), starts)
+    return job.of_input_type(outcome.result)
 
 
 def _fit_before(gridded: Gridded, start: int, forcing: Forcing | None) -> Model:

@@ -1,31 +1,31 @@
 """What `forecast` and `assimilate` share: from a model and a period to a labelled ensemble."""
 
-import uuid
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
-import dask
 import numpy as np
 import xarray as xr
+from dask.base import tokenize
 
 from xguard import catalogue
 from xguard.arguments import chosen_seed, whole_number
 from xguard.calls.methods import MethodLike, WindowMethod
 from xguard.calls.start import find_origin
+from xguard.calls.store import Store
 from xguard.calls.terms import Terms
 from xguard.dispatch.devices import Weights, check_device
-from xguard.dispatch.graph import Segment, ensemble_array
-from xguard.dispatch.progress import sampling_bar
-from xguard.dispatch.run import Common, Doubt, Origin, Readings, Run
+from xguard.dispatch.division import Segment
+from xguard.dispatch.run import Doubt, Origin, Readings, Run
 from xguard.labels.axes import listed
 from xguard.labels.forcing import Forcing
 from xguard.labels.gridded import Gridded
 from xguard.labels.output import as_hindcasts, label_ensemble
 from xguard.model import Model
-from xguard.observations.quantities import Quantity
-from xguard.sampling.method import Method, State
-from xguard.sampling.noise import stream_key
+from xguard.priors.follmer import InterpolantPrior
+from xguard.sampling.method import Method
 from xguard.sampling.sde import SDE
 from xguard.version import __version__
 
@@ -39,13 +39,30 @@ class Options:
 
     members: np.ndarray
     seed: int
-    chunks: dict[str, int] | None  # None computes now
+    chunks: dict[str, int] | None
     device: str | None
+    store: Store | None = None
     keeps_state: bool = False  # for a restart
+    feedback: bool = False
+
+    @property
+    def lazy(self) -> bool:
+        return self.chunks is not None and self.store is None
+
+    @property
+    def in_memory(self) -> bool:
+        return self.chunks is None and self.store is None
 
     @classmethod
     def of(
-        cls, gridded: Gridded, members: int | None, seed: int | None, chunks: Chunks, device: Any
+        cls,
+        gridded: Gridded,
+        members: int | None,
+        seed: int | None,
+        chunks: Chunks,
+        device: Any,
+        store: str | os.PathLike[str] | None = None,
+        overwrite: bool = False,
     ) -> "Options":
         check_device(device)
         labels = gridded.members
@@ -64,7 +81,10 @@ class Options:
                     f"The labels of {dim!r} repeat, and equal labels would get equal noise. Number "
                     f"them, as in ds.assign_coords({dim}=range({len(values)}))."
                 )
-        return cls(labels, chosen_seed(seed), _chunk_sizes(gridded, chunks), device)
+        target = Store.at(store, overwrite)
+        if seed is None and target:
+            seed = target.earlier().get("seed")
+        return cls(labels, chosen_seed(seed), _chunk_sizes(gridded, chunks), device, target)
 
 
 def _chunk_sizes(gridded: Gridded, chunks: Chunks) -> dict[str, int] | None:
@@ -106,10 +126,13 @@ class Job(Terms):
     def method_name(self) -> str:
         return str(self.sde or self.method)
 
-    def _weights(self) -> Weights:
+    @cached_property
+    def weights(self) -> Weights:
         if self.sde is None:
             return Weights(self.model.prior, self.model.hash)
-        return Weights(self.sde.applied_to(self.model.prior), uuid.uuid4().hex)
+        prior = self.sde.applied_to(self.model.prior)
+        descents = [part.descent for part in prior.modules() if isinstance(part, InterpolantPrior)]
+        return Weights(prior, tokenize(self.model.hash, descents))
 
     def segment(
         self,
@@ -167,46 +190,10 @@ class Job(Terms):
                 "background=False for the later ones, or use the default method."
             )
 
-    def samples(
-        self,
-        runs: Sequence[Sequence[Segment]],
-        error_root: np.ndarray | None = None,
-        quantities: Sequence[Quantity] = (),
-    ) -> tuple[Any, list[State], np.ndarray]:
-        """See `ensemble_array`. Each trajectory may have several `runs`, one after another.
-
-        Unless the call asked for a lazy result, this also gives the last states, if it keeps them,
-        and all verdicts.
-        """
-        gridded, options = self.gridded, self.options
-        dtype = gridded.dtype
-        pace = np.diff(gridded.clock.phase(np.arange(2)), axis=0) % 1
-        labels = np.repeat(gridded.trajectories, len(runs) // len(gridded.trajectories))
-        samples, states = ensemble_array(
-            self._weights(),
-            self.method,
-            Common(
-                self.climatology, pace, options.seed, options.device, dtype, error_root, quantities
-            ),
-            runs,
-            [[stream_key(label, member) for member in options.members] for label in labels],
-            options.chunks or {},
-        )
-        none = np.empty((0, 4))
-        if options.chunks is None:
-            last = [chain[-1] for chain in states] if options.keeps_state else []
-            judged = [state.verdicts for chain in states for state in chain] if quantities else []
-            with sampling_bar():
-                samples, last, judged = dask.compute(samples, last, judged)
-            return samples, last, np.concatenate([none, *(v for part in judged for v in part)])
-        if "trajectory" in options.chunks:
-            samples = samples.rechunk({1: options.chunks["trajectory"]})
-        return samples, [], none
-
     def labelled(
         self, samples: Any, steps: np.ndarray, starts: np.ndarray | None = None, **labels: Any
-    ) -> Any:
-        """The result, of the input's type. `labels` go to `label_ensemble`."""
+    ) -> xr.Dataset:
+        """`labels` go to `label_ensemble`."""
         gridded, model, options = self.gridded, self.model, self.options
         provenance = {
             "version": __version__,
@@ -219,10 +206,11 @@ class Job(Terms):
         result = label_ensemble(
             samples, gridded, members=options.members, steps=steps, provenance=provenance, **labels
         )
-        if starts is not None:
-            result = as_hindcasts(result, gridded, starts)
-        if isinstance(gridded.original, xr.DataArray):
-            return result[gridded.variables[0]].rename(gridded.original.name)
+        return result if starts is None else as_hindcasts(result, gridded, starts)
+
+    def of_input_type(self, result: xr.Dataset) -> Any:
+        if isinstance(original := self.gridded.original, xr.DataArray):
+            return result[self.gridded.variables[0]].rename(original.name)
         return result
 
     def announce(

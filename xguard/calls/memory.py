@@ -37,5 +37,5 @@ def require_room(gridded: Gridded, members: int, steps: int, *, lazy: bool, coup
     raise MemoryError(
         f"The result, {members:,} members of {steps:,} steps, takes {format_bytes(result)}, and "
         f"twice that while it is made. This machine has {format_bytes(limit)}. Give "
-        f"chunks={chunks} for a lazy result, and write or reduce that."
+        f"chunks={chunks} for a lazy result, or store= to stream it to Zarr."
     )

@@ -1,12 +1,18 @@
 """Which device a task uses. The task decides, since only it knows its worker's hardware."""
 
+import multiprocessing
+import os
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
+from typing import Any
 
 import torch
 
 from xguard.priors.prior import Prior
+
+CPU = torch.device("cpu")
 
 _all_cores = threading.Lock()
 
@@ -28,9 +34,24 @@ def choose_device(request: str | None) -> torch.device:
     return device
 
 
-def turn_on(device: torch.device) -> AbstractContextManager[object]:
-    """Makes tasks take turns where each already spreads over the cores, or shares one card."""
-    return _all_cores if device.type != "cpu" or torch.get_num_threads() > 1 else nullcontext()
+@contextmanager
+def sampling_on(request: str | None, *, in_turn: bool = True) -> Iterator[torch.device]:
+    """Tasks take turns where each already spreads over the cores, or they share one card."""
+    device, threads = choose_device(request), torch.get_num_threads()
+    with ExitStack() as stack:
+        # The processes of a pool would each take every core. A cluster's are told their share.
+        if threads > 1 and multiprocessing.parent_process() and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(1)
+            stack.callback(torch.set_num_threads, threads)
+        if in_turn and (device.type != "cpu" or torch.get_num_threads() > 1):
+            stack.enter_context(_all_cores)
+        with full_precision(device), torch.inference_mode(False), torch.no_grad():
+            yield device
+
+
+def where(device: torch.device, worker: Any) -> str:
+    card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    return f"{device}{card}" + (f" of worker {worker.name}" if worker else "")
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
@@ -45,6 +66,7 @@ class Weights:
 
     def __init__(self, prior: Prior, token: str) -> None:
         self.prior, self.token = prior, token
+        self.scattered: Any = None  # a future for it, which helpers depend on
         self._copies: dict[torch.device, Prior] = {}
 
     def on(self, device: torch.device) -> Prior:

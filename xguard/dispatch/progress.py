@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import dask
+from dask.base import get_scheduler
 from tqdm import tqdm
 from tqdm.dask import TqdmCallback
 
@@ -19,9 +21,32 @@ def _style() -> dict[str, Any]:
     }
 
 
-def sampling_bar() -> TqdmCallback:
-    """Follows a computation on one of dask's local schedulers."""
-    return TqdmCallback(desc="sampling", tqdm_class=tqdm, **_style())
+def current_client() -> Any:
+    """The `distributed` client, if that is dask's scheduler."""
+    owner = getattr(get_scheduler(), "__self__", None)
+    return owner if hasattr(owner, "nthreads") else None
+
+
+def computed(receipts: list[Any], *results: Any) -> tuple[Any, ...]:
+    """The `results` and then the `receipts`, which the bar counts, from one computation.
+
+    An array must come first, since dask returns arrays and delayed values grouped by kind. It would
+    also optimise each kind apart, and so sample twice.
+    """
+    if (client := current_client()) is None:
+        with TqdmCallback(desc="sampling", tqdm_class=tqdm, **_style()):
+            return dask.compute(*results, receipts, optimize_graph=False)
+    from distributed import as_completed
+
+    parts = [r if dask.is_dask_collection(r) else dask.delayed(r) for r in results]
+    futures = client.compute([*parts, *receipts], optimize_graph=False)
+    blocks = futures[len(parts) :]
+    try:
+        for future in tqdm(as_completed(blocks), "sampling", len(blocks), **_style()):
+            future.result()
+        return *client.gather(futures[: len(parts)]), client.gather(blocks)
+    finally:
+        client.cancel(futures)
 
 
 @contextmanager

@@ -110,8 +110,8 @@ class Run:
         cases = self.phase.shape[1]
         return np.tile(self.phase[row], (1 if cases == 1 else members // cases, 1))
 
-    def part(self, first: int, stop: int, members: slice) -> "Run":
-        """The steps from `first` up to `stop`, for these members."""
+    def part(self, first: int, stop: int) -> "Run":
+        """The steps from `first` up to `stop`, without their `known` values."""
         inside = slice(*np.searchsorted(self.steps, [first, stop]))
         given = slice(*np.searchsorted(self.known_steps, [first, stop]))
         return replace(
@@ -120,14 +120,23 @@ class Run:
             times=self.times[inside],
             phase=self.phase[inside],
             known_steps=self.known_steps[given],
-            known=_of_members(self.known, members)[:, given],
-            readings=self.readings and self.readings.between(first, stop),
+            known=None,
         )
+
+    def known_in(self, first: int, stop: int, members: slice) -> Any:
+        known = _of_members(self.known, members)[
+            :, slice(*np.searchsorted(self.known_steps, [first, stop]))
+        ]
+        return known if known.size else np.empty(known.shape)
 
 
 @dataclass(frozen=True)
 class Common:
-    """What all the tasks of one call share. The `climatology` is in the data's units."""
+    """What all the tasks of one call share. The `climatology` is in the data's units.
+
+    Without `feedback`, only the verdicts that reject are kept. See `ClusterCrew` for `share` and
+    `rivals`.
+    """
 
     climatology: Climatology
     pace: np.ndarray  # how far the phase moves in a step
@@ -136,6 +145,9 @@ class Common:
     dtype: np.dtype
     error_root: np.ndarray | None = None
     quantities: Sequence[Quantity] = ()
+    feedback: bool = False
+    share: int | None = None
+    rivals: int = 1
 
 
 def _of_members(values: Any, members: slice) -> Any:

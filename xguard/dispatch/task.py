@@ -1,5 +1,6 @@
 """One task: sample a block of steps for a chunk of members, on this worker's device."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,16 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xguard.dispatch.devices import Weights, choose_device, full_precision, turn_on
+from xguard.dispatch.devices import CPU, Weights, sampling_on, where
+from xguard.dispatch.helpers import ClusterCrew, current_worker
 from xguard.dispatch.measuring import measurement
 from xguard.dispatch.run import Common, Origin, Run
 from xguard.priors.climatology import Climatology
 from xguard.priors.prior import Prior
 from xguard.sampling.background import Background
+from xguard.sampling.filtering import Filter
 from xguard.sampling.method import Method, State, Step
 from xguard.sampling.noise import Noise, Purpose
+from xguard.sampling.propagation import Crew
 
-CPU = torch.device("cpu")
+_log = logging.getLogger("xguard")
 
 
 def sample_block(
@@ -29,17 +33,22 @@ def sample_block(
     keys: Sequence[Sequence[int]],
     resume: int,
     stop: int,
-) -> tuple[State, np.ndarray]:
+) -> tuple[State, np.ndarray, set[str]]:
     """Sample the steps of `run` from `resume` on, and hand over its frames before `stop`.
 
     `known` stands for `run.known`, computed. Frames from `stop` on stay in the returned state,
     since later observations may still revise them. `keys` (members, trajectories) name the noise,
-    and the frames come as (members, trajectories, steps, state).
+    and the frames come as (members, trajectories, steps, state). Last come the devices used.
     """
     run, members = replace(run, known=known), [key for member in keys for key in member]
-    device = choose_device(common.device)
-    with turn_on(device), full_precision(device), torch.inference_mode(False), torch.no_grad():
+    worker, crew = current_worker(), Crew()
+    if worker and method.couples:
+        crew = ClusterCrew(weights, common.device, common.share, common.rivals)
+    if isinstance(method, Filter):
+        method = replace(method, crew=crew)
+    with sampling_on(common.device) as device:
         prior = weights.on(device)
+        sound: list[Tensor] = []
 
         def noise_at(row: int) -> Noise:
             ahead = np.resize(run.times[row] - run.times[row, 0], len(members)).tolist()
@@ -55,24 +64,32 @@ def sample_block(
             try:
                 state = method.advance(prior, state, steps, noise)
             except torch.linalg.LinAlgError as error:  # an overflow may reach a solver first
-                raise _blown_up(run, row) from error
-            if not all(bool(frame.isfinite().all()) for frame in state.frames[-len(steps) :]):
-                raise _blown_up(run, row)
+                raise _blown_up(run, resume, [*sound, torch.tensor(False)]) from error
+            # Looked at only after the block, since looking makes the host wait for a card.
+            sound += [frame.sum().isfinite() for frame in state.frames[-len(steps) :]]
             wanted = max(0, run.steps[rows[-1]] + 1 - run.first)  # bridging frames are not
             state = replace(state, frames=state.frames[max(0, len(state.frames) - wanted) :])
         state = state.to(CPU)
+        if sound and not bool(torch.stack(sound).all()):
+            raise _blown_up(run, resume, sound)
+    if not common.feedback:
+        rejections = (part[part[:, 3] > 0] for part in state.verdicts)
+        state = replace(state, verdicts=tuple(part for part in rejections if len(part)))
+    places = {where(device, worker), *(crew.places if isinstance(crew, ClusterCrew) else ())}
+    _log.info("sampled steps %d to %d on %s", resume, stop, ", ".join(sorted(places)))
 
     rows_out = np.flatnonzero((run.steps >= run.first) & (run.steps < stop)).tolist()
     block = np.empty((len(members), len(rows_out), prior.geometry.size), common.dtype)
     for column, row in enumerate(rows_out):
         block[:, column] = _decode(state.frames[column], run, row, common.climatology)
     block = block.reshape(len(keys), -1, *block.shape[1:])
-    return replace(state, frames=state.frames[len(rows_out) :]), block
+    return replace(state, frames=state.frames[len(rows_out) :]), block, places
 
 
-def _blown_up(run: Run, row: int) -> FloatingPointError:
+def _blown_up(run: Run, resume: int, sound: Sequence[Tensor]) -> FloatingPointError:
+    step = resume + [bool(each) for each in sound].index(False)
     return FloatingPointError(
-        f"The sampler produced NaN or infinity at step {run.steps[row] - run.first + 1} of the "
+        f"The sampler produced NaN or infinity at step {step - run.first + 1} of the "
         "period. Check the start and the observations for wild values or wrong units. If they are "
         "sound, use the default method, or train the model for longer."
     )

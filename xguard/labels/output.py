@@ -35,7 +35,7 @@ def label_ensemble(
     `reference` is the step that a forecast starts from. `other_times` are labels that the result
     should share to the last bit, so that it aligns with the data that they came from.
     """
-    ds, axes, placement = gridded.ds, gridded.axes, gridded.placement
+    ds, axes = gridded.ds, gridded.axes
     provenance = {PROVENANCE_PREFIX + key: value for key, value in provenance.items()}
     varying = [v for v in ds.variables if {axes.time_dim, axes.member} & set(ds[v].dims)]
     replaced = [v for v in (*MEMBER_DIMS, *FORECAST_COORDINATES) if v in ds.variables]
@@ -46,29 +46,36 @@ def label_ensemble(
     )
     result = _with_time(result, gridded, steps, reference, other_times)
 
-    leading = ("realization", "trajectory", axes.time_dim)
     for name in (v for v in ds.data_vars if v in gridded.variables):
-        channels, grid = gridded.channels[gridded.variables.index(name)], gridded.grid
-        values = samples[..., channels.start * grid.cells : channels.stop * grid.cells]
-        inverses, shape = dict(zip(placement.dims, placement.inverse, strict=True)), grid.shape
-        if axes.level in ds[name].dims:
-            inverses, shape = (
-                {axes.level: gridded.level_inverse} | inverses,
-                (len(channels), *shape),
-            )
-        field = xr.Variable((*leading, *inverses), values.reshape(*samples.shape[:3], *shape))
-        for dim, inverse in inverses.items():
-            field = field.isel({dim: _as_slice(inverse)})
-        if axes.trajectory is None:
-            field = field.isel(trajectory=0)
-        space = [d for d in ds[name].dims if d in axes.space]
-        dims = [*(d for d in leading if d in field.dims), *space]
         dtype = ds[name].dtype if ds[name].dtype.kind == "f" else np.dtype(np.float32)
-        field = field.set_dims(dims).transpose(*dims).astype(dtype, copy=False)
+        field = field_of(samples, gridded, name).astype(dtype, copy=False)
         field.attrs = _fresh(ds[name].attrs) | provenance
         field.encoding = {k: v for k, v in ds[name].encoding.items() if k == "grid_mapping"}
         result[name] = field
     return result
+
+
+def field_of(samples: Any, gridded: Gridded, name: Hashable) -> xr.Variable:
+    """One variable of `samples` (members, trajectories, steps, state), in the input's order."""
+    axes, placement, grid, own = (
+        gridded.axes,
+        gridded.placement,
+        gridded.grid,
+        gridded.ds[name].dims,
+    )
+    leading = ("realization", "trajectory", axes.time_dim)
+    channels = gridded.channels[gridded.variables.index(name)]
+    values = samples[..., channels.start * grid.cells : channels.stop * grid.cells]
+    inverses, shape = dict(zip(placement.dims, placement.inverse, strict=True)), grid.shape
+    if axes.level in own:
+        inverses, shape = {axes.level: gridded.level_inverse} | inverses, (len(channels), *shape)
+    field = xr.Variable((*leading, *inverses), values.reshape(*samples.shape[:3], *shape))
+    for dim, inverse in inverses.items():
+        field = field.isel({dim: _as_slice(inverse)})
+    if axes.trajectory is None:
+        field = field.isel(trajectory=0)
+    dims = [*(d for d in leading if d in field.dims), *(d for d in own if d in axes.space)]
+    return field.set_dims(dims).transpose(*dims)
 
 
 def as_hindcasts(result: xr.Dataset, gridded: Gridded, starts: np.ndarray) -> xr.Dataset:

@@ -24,6 +24,7 @@ from xguard.priors.prior import Prior
 LONGEST_LEAD = 100
 SMALL_ERROR = 0.2  # of the climate's standard deviation; beyond it, errors begin to saturate
 LARGEST_WIDENING = 1.5
+STRETCH_CELLS = 2**19  # in all the draws that measure their size
 WEIGHTS = (1.0, 0.75, 0.5, 0.25, 0.0)
 JUDGED_LEADS = 16
 # Its RMSE over the Gaussian's. Smaller gains are mostly a shift of the mean, which drifts.
@@ -142,6 +143,24 @@ def calibrate(prior: CorrectedPrior, feed: Feed, optimism: Tensor, denoiser_erro
         prior.learned = useful
     elif isinstance(prior, DiffusionPrior):
         prior.levels = levels if useful else ()
+    if prior.descent:
+        prior.stretch = _stretch(prior, feed)
+
+
+def _stretch(prior: CorrectedPrior, feed: Feed) -> float:
+    """An exact denoiser's draws have the size of Q. One that misses detail takes it for noise."""
+    rng, squares = torch.Generator().manual_seed(0), []
+    active, most = prior.geometry.active.flatten(), STRETCH_CELLS // prior.geometry.cells
+    for windows, phase in feed.sweep(feed.held_out, prior.order + 1, min(max(most, 4), 2048)):
+
+        def normal(count: int, rows: int = len(windows)) -> Tensor:
+            return torch.randn(rows, count, generator=rng).to(feed.device)
+
+        drawn = prior.draw(windows[:, :-1], phase, normal) - prior.mean(windows[:, :-1], phase)
+        squares.append((drawn / prior.deviation)[:, active].square().mean(1))
+    sizes = torch.cat(squares)
+    size, doubt = float(sizes.mean()), 2 * float(sizes.std()) / math.sqrt(len(sizes))
+    return min(size**-0.5, LARGEST_WIDENING) if abs(size - 1) > doubt else 1.0
 
 
 def _useful_levels(prior: CorrectedPrior, feed: Feed, optimism: Tensor) -> tuple[float, ...]:

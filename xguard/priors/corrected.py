@@ -75,6 +75,7 @@ class CorrectedPrior(BuiltOnGaussian):
     """The next frame is a learned mean, plus a residual that a denoiser draws along a `descent`."""
 
     residual: ResidualDenoiser
+    stretch = 1.0  # that gives its draws the size of Q
 
     def __init__(
         self, base: GaussianPrior, architecture: Architecture, coarse_shape: Sequence[int]
@@ -121,7 +122,7 @@ class CorrectedPrior(BuiltOnGaussian):
             angle = mean.new_full((1, 1), math.atan(level))
             return self.residual(noisy * angle.cos(), angle, context, self.deviation, phase)
 
-        return descend(self.descent, mean, self.covariance, denoise, normal, guide)
+        return descend(self.descent, mean, self.covariance, denoise, normal, guide, self.stretch)
 
     def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
         history = self.base.start(phase, normal)

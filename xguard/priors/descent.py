@@ -9,6 +9,8 @@ from torch import Tensor
 from xguard.priors.covariance import Covariance, Normal
 from xguard.priors.prior import Guide
 
+LONGEST_RATIO = 2.7  # of two levels; over a longer step the trapezoid overshoots
+
 Descent = Sequence[tuple[float, float]]
 """Falling noise levels, each with the correlation of its noise with that of the one before."""
 
@@ -23,41 +25,54 @@ def descend(
     denoise: Denoise,
     normal: Normal,
     guide: Guide | None = None,
+    stretch: float = 1.0,
 ) -> Tensor:
-    """Draw `mean` + r, where r has mean zero and the `covariance` Q.
+    """Draw `mean` + `stretch` r, where r has mean zero and the `covariance` Q.
 
     At each level, r is drawn from N(D, v Q) with v = level² / (1 + level²), conditioned on the
     observations, and noised to the next level. For a Gaussian r that is exact in any number of
-    steps, and so is the first draw, which stands for an infinite level.
+    steps, and so is the first draw, which stands for an infinite level. What D has beyond a
+    Gaussian's, over v, is integrated by the trapezoid rule, which makes the whole of second order.
     """
 
     def about(estimate: Tensor | float, share: float) -> Tensor:
         residual = estimate + math.sqrt(share) * covariance.sample(normal)
-        return guide(mean + residual, share) - mean if guide else residual
+        if guide is None:
+            return residual
+        return (guide(mean + stretch * residual, stretch**2 * share) - mean) / stretch
 
     residual, noise = about(0.0, 1.0), torch.zeros_like(mean)
+    before = None
     for level, kept in descent:
         noise = kept * noise + math.sqrt(1 - kept**2) * covariance.sample(normal)
         noisy, share = residual + level * noise, level**2 / (1 + level**2)
         if guide:
-            estimate, spread = _with_covariance(denoise, noisy, level, covariance)
-            estimate = estimate + guide.tilt(mean + estimate, share, spread)
+            estimate, spread = _with_covariance(denoise, noisy, level, covariance, stretch)
         else:
             estimate = denoise(noisy, level)
+        excess = (estimate - (1 - share) * noisy) / share
+        if before and before[0] < LONGEST_RATIO * level:
+            higher, its_share, its_excess = before
+            change = (1 - kept * level / higher) * its_share * (excess - its_excess) / 2
+            noisy, estimate = noisy + change, estimate + (1 - share) * change
+        before = level, share, excess
+        if guide:
+            tilt = guide.tilt(mean + stretch * estimate, stretch**2 * share, spread)
+            estimate = estimate + tilt / stretch
         residual = about(estimate, share)
         noise = (noisy - residual) / level
-    return mean + residual
+    return mean + stretch * residual
 
 
 def _with_covariance(
-    denoise: Denoise, noisy: Tensor, level: float, covariance: Covariance
+    denoise: Denoise, noisy: Tensor, level: float, covariance: Covariance, stretch: float
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """D, and the product with Cov[r | y] = level² Q (∂D/∂y)ᵀ, by Tweedie's formula."""
+    """D, and the product with Cov[stretch r | y]. By Tweedie, Cov[r | y] = level² Q (∂D/∂y)ᵀ."""
     with torch.enable_grad():
         noisy = noisy.detach().requires_grad_()
         estimate = denoise(noisy, level)
 
     def spread(values: Tensor) -> Tensor:
-        return level**2 * covariance(torch.autograd.grad(estimate, noisy, values)[0])
+        return (stretch * level) ** 2 * covariance(torch.autograd.grad(estimate, noisy, values)[0])
 
     return estimate.detach(), spread

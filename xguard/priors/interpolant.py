@@ -25,7 +25,7 @@ DEGREE = 40
 ROUNDING = 1e-6
 PROBES = np.linspace(0, 1, 501)
 ENDS = {"alpha": (1, 0), "beta": (0, 1), "sigma": (None, 0)}
-MIDDLE_LEVEL, LEVEL_SPAN = 0.55, 1.3  # of the steps of an SDE; see `descent`
+MIDDLE_LEVEL, LEVEL_SPAN = 0.9, 1.3  # of the steps of an SDE; see `descent`
 DEFAULT_STEPS = 32
 
 

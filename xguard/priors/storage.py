@@ -29,7 +29,7 @@ from xguard.priors.latent import LatentPrior
 from xguard.priors.prior import Prior
 from xguard.priors.response import Response
 
-VERSIONS = {"model": 1, "checkpoint": 1}
+VERSIONS = {"model": 1, "checkpoint": 1, "progress": 1}
 Header = dict[str, Any]
 
 
@@ -100,6 +100,7 @@ def describe(prior: Prior) -> Header:
     }
     if isinstance(prior, CorrectedPrior):
         header |= {"architecture": asdict(prior.architecture), "coarse_shape": prior.band.coarse}
+        header |= {"stretch": prior.stretch} if prior.stretch != 1 else {}
     if isinstance(prior, DiffusionPrior):
         header["levels"] = prior.levels
     if isinstance(prior, InterpolantPrior):
@@ -133,12 +134,14 @@ def rebuild(
 
 def _corrected(header: Header, base: GaussianPrior) -> CorrectedPrior:
     parts = base, Architecture(**header["architecture"]), header["coarse_shape"]
+    prior: DiffusionPrior | InterpolantPrior
     if header["kind"] == "diffusion":
-        diffusion = DiffusionPrior(*parts)
-        diffusion.levels = tuple(header["levels"])
-        return diffusion
-    prior = InterpolantPrior(*parts, Interpolant.from_terms(header["interpolant"]))
-    prior.learned = header["learned"]
+        prior = DiffusionPrior(*parts)
+        prior.levels = tuple(header["levels"])
+    else:
+        prior = InterpolantPrior(*parts, Interpolant.from_terms(header["interpolant"]))
+        prior.learned = header["learned"]
+    prior.stretch = header.get("stretch", 1.0)
     return prior
 
 

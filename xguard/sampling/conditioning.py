@@ -128,13 +128,14 @@ def solve(terms: Terms, misfit: Tensor) -> Tensor:
     return conjugate_gradients(product(terms), preconditioner(terms), misfit.double())
 
 
-def product(terms: Terms) -> Callable[[Tensor], Tensor]:
+def product(terms: Terms, *, formed: bool = False) -> Callable[[Tensor], Tensor]:
+    """With R + Σ w A C Aᵀ. If the terms' matrices are `formed` anyway, those are quicker."""
     measurement = terms[0][1].measurement
     shared = measurement.shared.double()
 
     def multiply(values: Tensor) -> Tensor:
         error = measurement.variance * values + values @ shared @ shared.T
-        return sum((weight * term(values) for weight, term in terms), error)
+        return sum((w * (values @ t.matrix if formed else t(values)) for w, t in terms), error)
 
     return multiply
 

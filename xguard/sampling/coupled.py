@@ -9,11 +9,11 @@ from xguard.sampling import conditioning
 from xguard.sampling.companion import MOST_OBSERVED, MOST_VALUES, Companion, modes_of
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.filtering import Filter
-from xguard.sampling.guide import Matheron
 from xguard.sampling.kalman import FEWEST_MEMBERS
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State, Step
-from xguard.sampling.noise import Noise, Purpose, centred
+from xguard.sampling.noise import Noise
+from xguard.sampling.propagation import Draws, Means
 from xguard.sampling.revision import Revision
 
 
@@ -33,31 +33,32 @@ class Coupled(Filter):
     def _sample(
         self, prior: Prior, state: State, step: Step, seen: Measurement | None, noise: Noise
     ) -> tuple[State, Tensor]:
-        normal = noise.at(step.time, Purpose.TRANSITION)
         companion, members = self._companion(prior, state, seen), len(state.history)
         past = state.past(self.lag)
         if seen:
-            means = prior.mean(state.history[:, -prior.order :], step.phase)
+            means = self.crew(prior, Means(state.history[:, -prior.order :], step.phase))
             revision = Revision(prior, [*past, means], prior.covariance, step.time, noise)
             seen, linear, state = revision.prepared(seen, state)
         if not seen:
             state = self._keeping(state, companion.analysis() if companion else None, prior)
-            return state, prior.draw(state.history[:, -prior.order :], step.phase, normal)
+            history = state.history[:, -prior.order :]
+            return state, self.crew(prior, Draws(history, step.phase, step.time, noise))
 
         observed = Observed(linear, prior.covariance)
         experience = replace(state.experience, companion=None)
-        perturbations = noise.at(step.time, Purpose.OBSERVATION)
         # Members that were each given their own values have nothing to tell each other.
-        if self.couples and len(seen.values) == 1 and (companion or members >= FEWEST_MEMBERS):
+        sharing = self.couples and len(seen.values) == 1
+        if sharing and (companion or members >= FEWEST_MEMBERS):
             (*past, _), experience = revision(linear, observed, companion, experience)
             state = state.revised(past, self.lag)
-            if members >= FEWEST_MEMBERS:
-                normal, perturbations = centred(normal), centred(perturbations)
         state = self._keeping(replace(state, experience=experience), experience.companion, prior)
         if seen.link or seen.size > prior.geometry.size:
             observed = Observed(seen.given_earlier(past), prior.covariance)
-        guide = Matheron(observed, perturbations)
-        return state, prior.draw(state.history[:, -prior.order :], step.phase, normal, guide)
+        history, centred = state.history[:, -prior.order :], sharing and members >= FEWEST_MEMBERS
+        draws = Draws(
+            history, step.phase, step.time, noise, observed.measurement, observed, centred
+        )
+        return state, self.crew(prior, draws)
 
     def _companion(self, prior: Prior, state: State, seen: Measurement | None) -> Companion | None:
         """Its forecast for this step, if one can help."""

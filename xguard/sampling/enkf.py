@@ -11,7 +11,8 @@ from xguard.sampling.conditioning import Observed
 from xguard.sampling.filtering import Filter
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State, Step
-from xguard.sampling.noise import Noise, Purpose
+from xguard.sampling.noise import Noise
+from xguard.sampling.propagation import Draws
 from xguard.sampling.revision import Revision
 
 
@@ -28,8 +29,9 @@ class EnsembleKalman(Filter):
     def _sample(
         self, prior: Prior, state: State, step: Step, seen: Measurement | None, noise: Noise
     ) -> tuple[State, Tensor]:
-        normal = noise.at(step.time, Purpose.TRANSITION)
-        frame = prior.draw(state.history[:, -prior.order :], step.phase, normal)
+        frame = self.crew(
+            prior, Draws(state.history[:, -prior.order :], step.phase, step.time, noise)
+        )
         if not seen:
             return state, frame
         nothing = Covariance([], torch.zeros_like(frame[0]))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from xguard.sampling.kalman import FEWEST_MEMBERS
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State, Step
 from xguard.sampling.noise import Noise, Purpose, centred
+from xguard.sampling.propagation import Crew
 from xguard.sampling.revision import Revision
 
 EXACT = 1e-4  # the error variance that stands for a known value, over the step's own
@@ -27,6 +28,7 @@ class Filter(ABC):
     lag: int = 0
     couples: bool = False
     reach: int = 0
+    crew: Crew = field(default_factory=Crew, repr=False, compare=False)
     stride = 1
 
     def context(self, prior: Prior) -> int:

@@ -1,7 +1,7 @@
 """Condition a prior's draws on the observations of their frame, also through a decoder."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -12,10 +12,10 @@ from xguard.priors.prior import Guide
 from xguard.sampling import conditioning
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.measurement import Measurement
-from xguard.sampling.nonlinear import MOST_STEPS, SETTLED, linearised, most_likely, tangent
+from xguard.sampling.nonlinear import MOST_STEPS, linearised, most_likely, next_length, tangent
 
 # Rounds through a decoder, and Krylov steps in each. A frame's first draw has the furthest to go.
-FIRST_EFFORT, LATER_EFFORT = (5, 6), (1, 3)
+FIRST_EFFORT, LATER_EFFORT = (5, 6), (1, 2)
 LONGEST_STEP = 4.0  # over the Gaussian's
 
 Decoder = Callable[[Tensor], Tensor]
@@ -71,6 +71,7 @@ class Decoded(Matheron):
     decode: Decoder
     covariance: Covariance
     lost: Covariance
+    calls: list[float] = field(default_factory=list)
 
     @cached_property
     def _lost(self) -> Observed:
@@ -88,6 +89,9 @@ class Decoded(Matheron):
             linear = linearised(measurement, self.decode(frame))
             seen, lost = Observed(linear, seen.covariance), Observed(linear, self.lost)
         precondition = conditioning.preconditioner([(share, seen), (1.0, lost)])
+        fixed = conditioning.product(
+            [(1.0, lost)], formed=len(measurement) <= conditioning.DIRECT_LIMIT
+        )
         weigh = conditioning.preconditioner([(1.0, lost.with_variance(measurement.variance))])
 
         def cost(codes: Tensor, pull: Tensor, predicted: Tensor) -> Tensor:
@@ -96,14 +100,20 @@ class Decoded(Matheron):
             return ((misfit * weigh(misfit)).sum(1) + (pull * (codes - frame)).sum(1))[:, None]
 
         def product(values: Tensor) -> Tensor:
-            errors = conditioning.product([(1.0, Observed(near.local, self.lost))])
             return near.push(share * self.covariance(near.pull(values))) + errors(values)
 
-        rounds, steps = FIRST_EFFORT if share == 1 else LATER_EFFORT
+        rounds, steps = LATER_EFFORT if self.calls else FIRST_EFFORT
+        rounds = MOST_STEPS if measurement.link and not self.calls else rounds
+        self.calls.append(share)
         codes, pull, length = frame, torch.zeros_like(frame), torch.ones_like(frame[:, :1])
         solved = frame.new_zeros(len(frame), len(measurement), dtype=torch.float64)
-        for number in range(MOST_STEPS if measurement.link and share == 1 else rounds):
+        for number in range(rounds):
             near = _Jacobian(measurement, self.decode, codes, detail)
+            errors = (
+                conditioning.product([(1.0, Observed(near.local, self.lost))])
+                if measurement.link
+                else fixed
+            )
             misfit = (targets - near.predicted).nan_to_num().double()
             if number:
                 misfit += near.push(codes - frame) - product(solved)
@@ -113,9 +123,8 @@ class Decoded(Matheron):
             gain = cost(codes, pull, near.predicted)
             gain -= cost(trial, new_pull, tangent(measurement, self.decode(trial) + detail)[1])
             codes, pull = torch.where(gain > 0, trial, codes), torch.where(gain > 0, new_pull, pull)
-            if bool((gain.abs() < SETTLED).all()):
+            if not bool((length := next_length(length, gain)).any()):
                 break
-            length = torch.where(gain > 0, 2 * length, length / 2).clamp_max(1)
         return codes
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -90,6 +90,15 @@ class Measurement:
             torch.cat([part.unknown for part in seen]),
             torch.cat([part.shared[:, :0] for part in seen]),
         )
+
+    def to(self, device: torch.device) -> "Measurement":
+        """A copy for a draw, which needs no origins."""
+
+        def moved(part: Any) -> Any:
+            tensors = {k: v for k, v in vars(part).items() if isinstance(v, Tensor)}
+            return replace(part, **{k: v.to(device, copy=True) for k, v in tensors.items()})
+
+        return replace(moved(self), link=self.link and moved(self.link), origins=None)
 
     def __len__(self) -> int:
         return len(self.variance)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import zip_longest
 
@@ -42,6 +42,9 @@ class Noise:
     device: torch.device
     ahead: Sequence[int] = ()
 
+    def of(self, rows: slice) -> "Noise":
+        return replace(self, members=self.members[rows], ahead=self.ahead[rows])
+
     def at(self, time: int, purpose: Purpose) -> Normal:
         generators = [
             np.random.Generator(
@@ -57,7 +60,7 @@ class Noise:
             values = np.empty((len(generators), count), np.float32)
             for row, generator in zip(values, generators, strict=True):
                 generator.standard_normal(dtype=np.float32, out=row)
-            return torch.from_numpy(values).to(self.device)
+            return torch.from_numpy(values).to(self.device, non_blocking=True)
 
         return normal
 

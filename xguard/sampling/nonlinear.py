@@ -68,6 +68,11 @@ def linearised(seen: Measurement, samples: Tensor) -> Measurement:
     )
 
 
+def next_length(length: Tensor, gain: Tensor) -> Tensor:
+    """Of each member's step. It is zero once that has settled, so no member affects another."""
+    return torch.where(gain > 0, 2 * length, length / 2).clamp_max(1) * ~(gain.abs() < SETTLED)
+
+
 def most_likely(
     seen: Measurement, covariance: Covariance, share: float, start: Tensor, normal: Normal
 ) -> Tensor:
@@ -98,7 +103,6 @@ def most_likely(
         trial = start + share * covariance(new_pull)
         gain = cost(frame, pull, current) - cost(trial, new_pull, tangent(seen, trial)[1])
         frame, pull = torch.where(gain > 0, trial, frame), torch.where(gain > 0, new_pull, pull)
-        if bool((gain.abs() < SETTLED).all()):
+        if not bool((length := next_length(length, gain)).any()):
             break
-        length = torch.where(gain > 0, 2 * length, length / 2).clamp_max(1)
     return frame

@@ -1,0 +1,84 @@
+"""How a call's members, trajectories and steps are divided among tasks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+from dask.array.core import normalize_chunks
+
+from xguard.dispatch.run import Origin, Run
+from xguard.sampling.all_at_once import AllAtOnce
+from xguard.sampling.method import Method
+
+BLOCK_VALUES = 2**24  # in the result of one task, unless the caller chooses
+MEMBER_VALUES = 2**21  # in the frames that a chunk of members samples at a time, likewise
+BATCH_VALUES = 2**13  # in one frame of a batch of trajectories; a CPU gains nothing from more
+LONGEST_BLOCK = 32  # frames; also the grain of the progress bar
+
+Segment = tuple[Origin, Run]
+
+
+@dataclass(frozen=True)
+class Division:
+    """A task has the members between two `edges`, one of the `batches`, and so many `frames`.
+
+    `member_chunks` are those of the result.
+    """
+
+    member_chunks: list[int]
+    edges: list[int]
+    batches: list[list[int]]
+    frames: int
+
+    @classmethod
+    def of(
+        cls,
+        method: Method,
+        trajectories: Sequence[Sequence[Segment]],
+        members: int,
+        size: int,
+        chunks: Mapping[str, int],
+        workers: int,
+    ) -> "Division":
+        """`chunks` may size "realization", "trajectory" and "time"."""
+        held = size * min(method.stride, max(len(run.steps) for _, run in trajectories[0]))
+        each = -(-members // max(1, workers // len(trajectories)))
+        wanted = chunks.get("realization", min(each, max(1, MEMBER_VALUES // held)))
+        member_chunks = normalize_chunks(wanted, (members,))[0]
+        edges = np.cumsum([0, *((members,) if method.couples else member_chunks)]).tolist()
+        fitting = min(BATCH_VALUES // (edges[1] * size), -(-len(trajectories) // workers))
+        most = chunks.get("trajectory", max(1, fitting))
+        batches = _batches(trajectories, len(trajectories) if most == -1 else most, method)
+        rows = edges[1] * max(map(len, batches))
+        frames = chunks.get("time", int(np.clip(BLOCK_VALUES // (rows * size), 1, LONGEST_BLOCK)))
+        longest = max(len(run.steps) for _, run in trajectories[0])
+        return cls(list(member_chunks), edges, batches, longest if frames == -1 else frames)
+
+    @property
+    def members(self) -> list[slice]:
+        return list(map(slice, self.edges[:-1], self.edges[1:]))
+
+
+def _batches(
+    trajectories: Sequence[Sequence[Segment]], most: int, method: Method
+) -> list[list[int]]:
+    """Neighbours that differ in nothing but their start, which one task samples together."""
+    any_time = not isinstance(method, AllAtOnce)  # whose windows have one phase for all members
+
+    def course(i: int) -> object:
+        segments = trajectories[i]
+        if method.couples or any(run.readings or run.known_steps.size for _, run in segments):
+            return i
+        return [
+            (
+                origin.cold,
+                origin.frames.shape[1],
+                len(run.steps),
+                None if any_time else run.steps[0],
+            )
+            for origin, run in segments
+        ]
+
+    alike = (list(group) for _, group in groupby(range(len(trajectories)), course))
+    return [group[i : i + most] for group in alike for i in range(0, len(group), most)]
