@@ -53,4 +53,4 @@ with cluster:
         client.wait_for_workers(args.jobs * (args.gpus or args.cores))  # to divide the work by
         start = xguard.datasets.ks()
         ensemble = start.guard.forecast(args.lead, members=args.members, store=args.store)
-        print(f"Spread at the end: {float(ensemble.u[:, -1].std('realization').mean()):.3f}")
+        print(f"Spread at the end: {float(ensemble.u[:, -1].std('realization').mean()):.2g}")

@@ -128,7 +128,7 @@ def test_more_steps_converge(g):
 
 @each_diffusion
 def test_the_solver_is_of_second_order(g):
-    """For a variance that is not Q's. All is linear, so unit vectors as noise leave no sampling error."""
+    """For a variance that is not Q's. All is linear, so unit vectors as noise give it exactly."""
 
     def error(steps, variance=0.2):
         units = iter(torch.eye(2 * steps).double()[..., None])

@@ -8,7 +8,12 @@ from systems import line, rms
 
 import xguard
 from xguard import SDE, Architecture, Interpolant
+from xguard.dispatch.devices import CPU
+from xguard.labels.gridded import Gridded
+from xguard.labels.record import GriddedRecord
 from xguard.model import Model
+from xguard.priors.calibration import calibrate
+from xguard.priors.feed import Feed
 from xguard.priors.follmer import InterpolantPrior
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.guide import Matheron
@@ -123,6 +128,28 @@ def test_the_guided_sde_gives_the_kalman_posterior(system, diffusion):
     )
     assert rms((result.u.mean("realization") - mean[2:]) / np.sqrt(variance[2:])) < 0.08
     np.testing.assert_allclose(result.u.std("realization"), np.sqrt(variance[2:]), rtol=0.12)
+
+
+def test_a_denoiser_that_shrinks_too_much_is_stretched_back(system):
+    record = system.simulate(2000)
+    model = record.guard.fit("interpolant", steps=2, architecture=Architecture(4, 1), seed=0)
+    prior, gridded = model.prior, Gridded(record)
+    feed = Feed(GriddedRecord(gridded, gridded.grid, gridded.steps), prior.base, CPU, 128, ())
+
+    def narrow(noisy, angle, *_):  # exact, for 0.6 of the variance
+        return 0.6 * noisy / angle.cos() / (0.6 + angle.tan() ** 2)
+
+    prior.residual.forward = narrow
+    with torch.no_grad():
+        calibrate(prior, feed, torch.ones(system.points), denoiser_error=0.5)
+    np.testing.assert_allclose(np.array(prior.stretches)[:, 1], 0.6**-0.5, rtol=0.08)
+    obs = line(np.where(np.arange(system.points) == 2, 9.0, np.nan)[None], 2000)
+    stretched, exact = (
+        record.guard.assimilate(obs, model=model, method=method, error=0.5, members=2000, seed=0).u
+        for method in (SDE(), SDE(steps=1))
+    )
+    np.testing.assert_allclose(stretched.std("realization"), exact.std("realization"), rtol=0.1)
+    np.testing.assert_allclose(stretched.mean("realization"), exact.mean("realization"), atol=0.25)
 
 
 def test_the_tilt_is_moment_matching(system):

@@ -20,7 +20,7 @@ from xguard.datasets import stochastic_navier_stokes as flow
 from xguard.datasets.simulation import cached
 
 LEADS, POINTS = 2, flow.SHIPPED_POINTS
-ROWS = ("follmer", "sigma", "ode", "diffusion")
+ROWS = ("follmer", "sigma", "ode", "gaussian step", "diffusion")
 COLUMNS = ("mean", "spread", "spectrum", "KL × 1000")
 
 
@@ -69,6 +69,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=7)
     args = parser.parse_args()
     calls = {name: {"model": args.model, "method": xguard.SDE(name)} for name in ROWS[:3]}
+    calls["gaussian step"] = {"model": args.model, "method": xguard.SDE(steps=1)}
     calls |= {"diffusion": {"model": args.diffusion}} if args.diffusion else {}
     calls = {name: call for name, call in calls.items() if name in args.rows}
 
@@ -80,10 +81,8 @@ def main() -> None:
         noise = rng.standard_normal((1, size, size), np.float32)
         state = flow.integrate(noise, 1, rng, skip=flow.BURN_IN)[0, 0]
         runs = continuations(state, args.continuations + args.members, seed)
-        truth, start = (
-            runs[: args.continuations],
-            template.copy(data=flow.coarsened(state, POINTS)[None]),
-        )
+        truth = runs[: args.continuations]
+        start = template.copy(data=flow.coarsened(state, POINTS)[None])
         for name, results in found.items():
             members, began = runs[args.continuations :], time.perf_counter()
             if name in calls:
@@ -101,7 +100,7 @@ def main() -> None:
             print(
                 f"{name:<20}",
                 *(f"{cell:>17}" for cell in cells),
-                " KL of each:",
+                " each KL:",
                 values[:, 3].round(1),
             )
     for name in calls:
@@ -112,7 +111,7 @@ def main() -> None:
 
 def forecast(start: xr.DataArray, **options: object) -> np.ndarray:
     with contextlib.redirect_stdout(io.StringIO()):
-        return start.guard.forecast(LEADS, chunks={"realization": 16}, **options).values
+        return start.guard.forecast(LEADS, **options).values
 
 
 if __name__ == "__main__":

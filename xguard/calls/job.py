@@ -161,6 +161,7 @@ class Job(Terms):
                 context=context,
                 memory=prior.memory,
                 domain=self.domain,
+                known_whole=self.options.lazy and self._continues_a_lazy_result,
             )
         known_steps = np.concatenate([known_steps, np.intersect1d(usable, period)])
         known = np.empty((1, 0, gridded.size))
@@ -173,6 +174,16 @@ class Job(Terms):
         held = np.arange(begin - origin.frames.shape[1], begin)
         origin, phase = replace(origin, phase=self.phase(held, trajectory)[None]), phase[:, None]
         return origin, Run(steps, times, phase, first, known_steps, known, readings, background)
+
+    @property
+    def _lazy_name(self) -> str:
+        return f"xguard_{self.model.hash[:16]}"
+
+    @property
+    def _continues_a_lazy_result(self) -> bool:
+        """One of this model's, untouched: any operation on it would have given another name."""
+        fields = (self.gridded.ds[name] for name in self.gridded.variables)
+        return all(f.chunks and f.data.name.startswith(f"{self._lazy_name}-") for f in fields)
 
     def _require_plain_start(self, origin: Origin, known: np.ndarray, first: int) -> None:
         """The paper's methods take whole frames before their first step, and none after."""
@@ -206,6 +217,9 @@ class Job(Terms):
         result = label_ensemble(
             samples, gridded, members=options.members, steps=steps, provenance=provenance, **labels
         )
+        for name in gridded.variables if options.lazy else ():
+            lazy = result[name].data
+            result[name].data = lazy.map_blocks(np.asarray, token=self._lazy_name, meta=lazy)
         return result if starts is None else as_hindcasts(result, gridded, starts)
 
     def of_input_type(self, result: xr.Dataset) -> Any:
@@ -241,7 +255,7 @@ class Job(Terms):
         )
 
     def _describe_start(self, origin: Origin, run: Run) -> str:
-        if np.isnan(origin.frames).all():
+        if origin.cold and np.isnan(origin.frames).all():
             return "the prior"
         last = max([run.steps[0] - 1, *run.known_steps[run.known_steps < run.first]])
         gap = f", then {run.first - last - 1} steps of forecast" * int(last < run.first - 1)

@@ -17,16 +17,21 @@ def find_origin(
     context: int,
     memory: int,
     domain: np.ndarray,
+    known_whole: bool,
 ) -> tuple[Origin, int, np.ndarray]:
     """The origin for a period that begins at step `first`, from the frames at `usable` steps.
 
     Also returns the first step to sample, and the steps after the origin that have some values.
     Reading goes back from the period, and stops at the first `context` complete frames in a row.
+    Frames that are `known_whole` are not read, and stay lazy.
     """
     if not context:
         nothing = Origin(np.empty((1, 0, gridded.size)), cold=False)
         return nothing, first, np.empty(0, int)
     earlier = usable[(usable < first) & (usable >= first - memory - context)]
+    if known_whole and len(earlier) >= context and np.ptp(earlier[-context:]) < context:
+        origin = Origin(gridded.states(earlier[-context:], trajectory), cold=False)
+        return origin, int(earlier[-1]) + 1, np.empty(0, int)
     found: dict[int, np.ndarray] = {}
     complete: set[int] = set()
     while len(earlier) and len(found) < context + MOST_PARTIAL:

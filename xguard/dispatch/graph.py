@@ -57,10 +57,15 @@ def ensemble_graph(
                 chain = Chain(members.start, batch[0], offset)
                 origins = [origin.of_members(members) for origin, _ in own]
                 done = sink.done(chain) if sink else 0
-                state = _node(Origin.together(origins, len(keys)))
+                origin = Origin.together(origins, len(keys))
+                state = _node(origin)
+                if isinstance(origin.frames, da.Array):
+                    state = delayed(replace)(
+                        _node(replace(origin, frames=None)), frames=_whole(origin.frames)
+                    )
                 state = delayed(Sink.state)(sink_node, _node(chain)) if done else state
                 for block in (b for b in its_blocks if b.stop - run.first > done):
-                    known = run.known_in(block.begin, block.frontier, members)
+                    known = _whole(run.known_in(block.begin, block.frontier, members))
                     arguments = (
                         *shared,
                         block.run,
@@ -119,6 +124,13 @@ def _blocks(run: Run, method: Method, frames: int) -> Iterator[_Block]:
         part = replace(part, readings=run.readings and run.readings.between(resume, frontier))
         yield _Block(_node(part), resume, frontier, stop, count)
         resume, first = frontier, stop
+
+
+def _whole(array: Any) -> Any:
+    """Given a lazy array as it is, dask would repeat all its tasks for each one that takes it."""
+    if not isinstance(array, da.Array):
+        return array
+    return array.rechunk(-1).to_delayed(optimize_graph=False).item()
 
 
 def _node(value: Any) -> Delayed:

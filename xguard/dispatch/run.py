@@ -62,7 +62,7 @@ class Origin:
     If `cold`, the history is drawn from the prior, and ends in the one frame given.
     """
 
-    frames: np.ndarray
+    frames: Any  # a dask array only if not `cold`
     cold: bool
     experience: Experience = field(default_factory=Experience)
     phase: np.ndarray = field(default_factory=lambda: np.empty((1, 0, 2)))

@@ -12,6 +12,7 @@ from xguard.priors.autoencoder import Codec
 from xguard.priors.autoregression import shifted
 from xguard.priors.corrected import BuiltOnGaussian, CorrectedPrior
 from xguard.priors.covariance import Covariance
+from xguard.priors.descent import forgetting
 from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
 from xguard.priors.feed import Feed, spread
 from xguard.priors.follmer import InterpolantPrior
@@ -24,7 +25,7 @@ from xguard.priors.prior import Prior
 LONGEST_LEAD = 100
 SMALL_ERROR = 0.2  # of the climate's standard deviation; beyond it, errors begin to saturate
 LARGEST_WIDENING = 1.5
-STRETCH_CELLS = 2**19  # in all the draws that measure their size
+STRETCH_CELLS = 2**18  # in all the draws that measure their size
 WEIGHTS = (1.0, 0.75, 0.5, 0.25, 0.0)
 JUDGED_LEADS = 16
 # Its RMSE over the Gaussian's. Smaller gains are mostly a shift of the mean, which drifts.
@@ -143,8 +144,15 @@ def calibrate(prior: CorrectedPrior, feed: Feed, optimism: Tensor, denoiser_erro
         prior.learned = useful
     elif isinstance(prior, DiffusionPrior):
         prior.levels = levels if useful else ()
-    if prior.descent:
-        prior.stretch = _stretch(prior, feed)
+    if not prior.descent:
+        return
+    stretches = []
+    if isinstance(prior, InterpolantPrior):
+        for diffusion in ("ode", "sigma"):
+            prior.follow(diffusion)
+            stretches.append([forgetting(prior.descent), _stretch(prior, feed)])
+        prior.follow()
+    prior.stretches = sorted([*stretches, [forgetting(prior.descent), _stretch(prior, feed)]])
 
 
 def _stretch(prior: CorrectedPrior, feed: Feed) -> float:

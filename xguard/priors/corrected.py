@@ -5,13 +5,14 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from xguard.priors.autoregression import shifted
 from xguard.priors.band import Band
 from xguard.priors.covariance import Covariance, Normal
-from xguard.priors.descent import Descent, descend
+from xguard.priors.descent import Descent, descend, forgetting
 from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.learned import MeanCorrection, ResidualDenoiser, StateNetwork
 from xguard.priors.prior import Guide, Prior
@@ -75,7 +76,8 @@ class CorrectedPrior(BuiltOnGaussian):
     """The next frame is a learned mean, plus a residual that a denoiser draws along a `descent`."""
 
     residual: ResidualDenoiser
-    stretch = 1.0  # that gives its draws the size of Q
+    # What gives its draws the size of Q, at some rising rates of `forgetting`.
+    stretches: Sequence[Sequence[float]] = ()
 
     def __init__(
         self, base: GaussianPrior, architecture: Architecture, coarse_shape: Sequence[int]
@@ -104,6 +106,12 @@ class CorrectedPrior(BuiltOnGaussian):
     @abstractmethod
     def descent(self) -> Descent:
         """Empty where the residual is as good as Gaussian."""
+
+    @property
+    def stretch(self) -> float:
+        if not (self.stretches and self.descent):
+            return 1.0
+        return float(np.interp(forgetting(self.descent), *np.transpose(self.stretches)))
 
     @abstractmethod
     def context(self, history: Tensor, mean: Tensor) -> Tensor:

@@ -18,6 +18,14 @@ Denoise = Callable[[Tensor, float], Tensor]
 """D = E[r | y], given y = r + level q and the level, for q ~ N(0, Q)."""
 
 
+def forgetting(descent: Descent) -> float:
+    """How fast its noise is renewed: 0 for an ODE, and 1 for ancestral sampling or Föllmer's g."""
+    if len(descent) < 2:
+        return 1.0
+    renewed = -sum(math.log(max(kept, 1e-30)) for _, kept in descent[1:])
+    return renewed / math.log(descent[0][0] / descent[-1][0])
+
+
 def descend(
     descent: Descent,
     mean: Tensor,

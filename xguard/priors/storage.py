@@ -100,7 +100,7 @@ def describe(prior: Prior) -> Header:
     }
     if isinstance(prior, CorrectedPrior):
         header |= {"architecture": asdict(prior.architecture), "coarse_shape": prior.band.coarse}
-        header |= {"stretch": prior.stretch} if prior.stretch != 1 else {}
+        header |= {"stretches": prior.stretches} if prior.stretches else {}
     if isinstance(prior, DiffusionPrior):
         header["levels"] = prior.levels
     if isinstance(prior, InterpolantPrior):
@@ -141,7 +141,7 @@ def _corrected(header: Header, base: GaussianPrior) -> CorrectedPrior:
     else:
         prior = InterpolantPrior(*parts, Interpolant.from_terms(header["interpolant"]))
         prior.learned = header["learned"]
-    prior.stretch = header.get("stretch", 1.0)
+    prior.stretches = header.get("stretches", ())
     return prior
 
 

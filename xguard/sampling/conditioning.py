@@ -63,6 +63,41 @@ class Observed:
             other.matrix = self.matrix
         return other
 
+    def solve(self, share: float, misfit: Tensor) -> Tensor:
+        """(R + share A C Aᵀ)⁻¹ times each row of `misfit`, without factoring for each share."""
+        if misfit.shape[1] <= DIRECT_LIMIT:
+            return self._divide(share, misfit.double())
+
+        def precondition(values: Tensor) -> Tensor:
+            pairs = zip(self.blocks, values.split(BLOCK, 1), strict=True)
+            return torch.cat([block._divide(share, part) for block, part in pairs], 1)
+
+        return conjugate_gradients(product([(share, self)]), precondition, misfit.double())
+
+    def _divide(self, share: float, values: Tensor) -> Tensor:
+        if share == 1:
+            return torch.cholesky_solve(values.T, self.root).T
+        signal, basis = self.spectrum
+        return values @ basis / (1 - (1 - share) * signal) @ basis.T
+
+    @cached_property
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """Λ and W, where Wᵀ (R + A C Aᵀ) W is the identity and Wᵀ A C Aᵀ W is diag(Λ)."""
+        half = torch.linalg.solve_triangular(self.root, self.matrix, upper=False)
+        signal, turn = torch.linalg.eigh(
+            torch.linalg.solve_triangular(self.root, half.T, upper=False)
+        )
+        return signal.clamp(0, 1), torch.linalg.solve_triangular(self.root.T, turn, upper=True)
+
+    @cached_property
+    def blocks(self) -> list["Observed"]:
+        """Observations come sorted by place, so a block holds most of each one's neighbours."""
+        seen = self.measurement
+        block = torch.arange(len(seen), device=seen.values.device) // BLOCK
+        return [
+            Observed(seen.where(block == k), self.covariance) for k in range(-(-len(seen) // BLOCK))
+        ]
+
     @cached_property
     def root(self) -> Tensor:
         """The Cholesky factor of R + A C Aᵀ."""
@@ -148,12 +183,9 @@ def preconditioner(terms: Terms) -> Callable[[Tensor], Tensor]:
         root = first.root if alone and isinstance(first, Observed) else cholesky(terms)
         return lambda values: torch.cholesky_solve(values.T, root).T
 
-    # Observations come sorted by place, so a block of them holds most of each one's neighbours.
-    block = torch.arange(count, device=first.measurement.values.device) // BLOCK
     local = [(w, term) for w, term in terms if isinstance(term, Observed)]
     roots = [
-        cholesky([(w, Observed(t.measurement.where(block == k), t.covariance)) for w, t in local])
-        for k in range(int(block[-1]) + 1)
+        cholesky([(w, term.blocks[k]) for w, term in local]) for k in range(len(local[0][1].blocks))
     ]
 
     def precondition(values: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ class Matheron:
         if measurement.link:
             return most_likely(measurement, seen.covariance, share, frame, self.normal)
         misfit = measurement.values + measurement.errors(self.normal) - measurement(frame)
-        return frame + share * seen.spread(conditioning.solve([(share, seen)], misfit))
+        return frame + share * seen.spread(seen.solve(share, misfit))
 
     def tilt(self, estimate: Tensor, share: float, spread: Callable[[Tensor], Tensor]) -> Tensor:
         """(V - v Q) Aᵀ w, where w is one Krylov step towards (R + A V Aᵀ)⁻¹ (y - A D).
@@ -49,7 +49,7 @@ class Matheron:
         if measurement.link:
             return torch.zeros_like(estimate)
         misfit = measurement.values - measurement(estimate)
-        weights = conditioning.solve([(share, seen)], misfit)
+        weights = seen.solve(share, misfit)
         excess = spread(measurement.adjoint(weights)) - share * seen.spread(weights)
         curvature = (weights * measurement(excess)).sum(1) / (weights * misfit).sum(1)
         return excess / (1 + curvature.nan_to_num()).clamp_min(1 / LONGEST_STEP).float()[:, None]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,23 +47,29 @@ class Noise:
         return replace(self, members=self.members[rows], ahead=self.ahead[rows])
 
     def at(self, time: int, purpose: Purpose) -> Normal:
-        generators = [
-            np.random.Generator(
-                np.random.Philox(
-                    counter=np.array([0, 0, purpose, (time + ahead) % 2**64], np.uint64),
-                    key=np.array([self.seed, member], np.uint64),
-                )
-            )
-            for member, ahead in zip_longest(self.members, self.ahead, fillvalue=0)
+        pairs = zip_longest(self.members, self.ahead, fillvalue=0)
+        states = [
+            _state((0, 0, purpose, (time + ahead) % 2**64), (self.seed, key))
+            for key, ahead in pairs
         ]
+        # Making a generator for each member would cost as much as a small network does.
+        generator = np.random.Generator(bits := np.random.Philox(0))
 
         def normal(count: int) -> Tensor:
-            values = np.empty((len(generators), count), np.float32)
-            for row, generator in zip(values, generators, strict=True):
+            values = np.empty((len(states), count), np.float32)
+            for member, row in enumerate(values):
+                bits.state = states[member]
                 generator.standard_normal(dtype=np.float32, out=row)
+                states[member] = bits.state
             return torch.from_numpy(values).to(self.device, non_blocking=True)
 
         return normal
+
+
+def _state(counter: Sequence[int], key: Sequence[int]) -> Any:
+    """Of a Philox generator that has given nothing yet."""
+    unused = {"buffer": (0, 0, 0, 0), "buffer_pos": 4, "has_uint32": 0, "uinteger": 0}
+    return {"bit_generator": "Philox", "state": {"counter": counter, "key": key}, **unused}
 
 
 def centred(normal: Normal) -> Normal:

@@ -1,7 +1,9 @@
 """The part of a step that members do alone, and so in batches, or on other workers."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import count
 
 import torch
@@ -17,7 +19,8 @@ from xguard.sampling.measurement import Measurement
 from xguard.sampling.noise import Noise, Purpose, centred
 
 CACHED_CELLS = 2**14  # in a batch whose activations stay in a processor's cache
-BYTES_PER_CELL = 2**13  # that a guided network needs on a card
+GUIDED_CELLS = 2**16
+BYTES_PER_CELL = 2**13  # that a guided network needs
 
 
 @dataclass(frozen=True)
@@ -104,29 +107,35 @@ def shares(work: Means, size: int) -> Iterator[Means]:
 class Crew:
     """Does the work here, in batches that suit the device. They halve if its memory runs out."""
 
-    batch: int | None = None
+    most = math.inf  # members in a batch
 
     def __call__(self, prior: Prior, work: Means) -> Tensor:
-        self.batch = self.batch or _batch_for(prior, work.history)
         while True:
+            members = len(work.history)
+            batch = int(min(self.most, members, _batch_for(prior, work)))
             try:
-                if len(work.history) <= self.batch:
+                if batch == members:
                     return work(prior)
-                return torch.cat([part(prior) for part in shares(work, self.batch)])
+                return torch.cat([part(prior) for part in shares(work, batch)])
             except torch.OutOfMemoryError:
-                if min(self.batch, len(work.history)) == 1:
+                if batch == 1:
                     raise
-                self.batch, work = (
-                    min(self.batch, len(work.history)) // 2,
-                    work.to(work.history.device),
-                )
+                self.most, work = batch // 2, work.to(work.history.device)  # with its noise afresh
 
 
-def _batch_for(prior: Prior, history: Tensor) -> int:
+def _batch_for(prior: Prior, work: Means) -> int:
     if not isinstance(prior, BuiltOnGaussian):
-        return len(history)
-    cells = CACHED_CELLS
-    if history.is_cuda:
-        cells = torch.cuda.mem_get_info(history.device)[0] // BYTES_PER_CELL
+        return len(work.history)
+    # Guidance has products that cost about as much for few members as for many.
+    guided = isinstance(work, Draws) and work.seen
+    cells, fewest = (GUIDED_CELLS, 4) if guided else (CACHED_CELLS, 2)
+    if work.history.is_cuda:
+        cells = _free_memory(work.history.device) // BYTES_PER_CELL
     inner = prior.inner if isinstance(prior, LatentPrior) else prior
-    return max(2, cells // inner.geometry.cells)
+    return max(fewest, cells // inner.geometry.cells)
+
+
+@cache
+def _free_memory(device: torch.device) -> int:
+    """When it was first used, since torch then keeps what it has taken."""
+    return torch.cuda.mem_get_info(device)[0]
