@@ -50,7 +50,9 @@ def test_importing_registers_the_accessor_without_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
-@pytest.mark.parametrize("name", ["fit", "forecast", "assimilate", "stats"])
+@pytest.mark.parametrize(
+    "name", ["fit", "forecast", "assimilate", "stats", "verify", "cross_validate"]
+)
 def test_each_method_is_a_function(record, name):
     method, function = getattr(record.guard, name), getattr(xguard, name)
     assert method.__doc__ == function.__doc__

@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     import xguard.diagnostics.metrics as metrics
     from xguard import datasets
     from xguard.calls.assimilate import assimilate
+    from xguard.calls.cross_validate import cross_validate
     from xguard.calls.fit import fit
     from xguard.calls.forecast import forecast
     from xguard.calls.learn_bias import learn_bias
+    from xguard.calls.verify import verify
     from xguard.catalogue import load
     from xguard.diagnostics.statistics import stats
     from xguard.labels.reflection import Reflection
@@ -41,6 +43,7 @@ __all__ = [
     "Solver",
     "__version__",
     "assimilate",
+    "cross_validate",
     "datasets",
     "fit",
     "forecast",
@@ -49,6 +52,7 @@ __all__ = [
     "metrics",
     "read_observations",
     "stats",
+    "verify",
 ]
 
 # Loaded on first use, so that importing xguard does not import torch.
@@ -65,12 +69,14 @@ _HOMES = {
     "SDE": "sampling.sde",
     "Solver": "sampling.solver",
     "assimilate": "calls.assimilate",
+    "cross_validate": "calls.cross_validate",
     "fit": "calls.fit",
     "forecast": "calls.forecast",
     "learn_bias": "calls.learn_bias",
     "load": "catalogue",
     "read_observations": "observations.reading",
     "stats": "diagnostics.statistics",
+    "verify": "calls.verify",
 }
 _MODULES = {"datasets": "datasets", "metrics": "diagnostics.metrics"}
 

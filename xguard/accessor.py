@@ -50,6 +50,18 @@ class GuardAccessor:
         return self._bound(learn_bias)
 
     @property
+    def verify(self) -> Callable[..., xr.Dataset]:
+        from xguard.calls.verify import verify
+
+        return self._bound(verify)
+
+    @property
+    def cross_validate(self) -> Callable[..., xr.Dataset]:
+        from xguard.calls.cross_validate import cross_validate
+
+        return self._bound(cross_validate)
+
+    @property
     def stats(self) -> Callable[..., xr.Dataset]:
         from xguard.diagnostics.statistics import stats
 

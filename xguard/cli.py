@@ -8,6 +8,7 @@ from xguard.version import __version__
 
 EXPLAINED = (ValueError, OSError, MemoryError, FloatingPointError, RuntimeError)
 INTERRUPTED = 130
+SCHEDULERS = "threads, processes, synchronous, or a dask cluster's address or file"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -85,6 +86,20 @@ def _parser() -> argparse.ArgumentParser:
     assimilate.add_argument("--no-qc", dest="qc", action="store_false", help="keep gross errors")
     assimilate.add_argument("--restart", type=Path, help="a file that carries a cycle on")
 
+    verify = command("verify", "score an ensemble against a grid or stations")
+    verify.add_argument("ensemble", type=Path)
+    verify.add_argument("reference", nargs="+", type=Path, help="a grid, or files of observations")
+    verify.add_argument("--by", nargs="+", help="such as lead, time or station")
+    verify.add_argument("--thresholds", nargs="+", type=float, help="for the Brier score")
+    verify.add_argument("--error", type=float, help="of the reference, in the ensemble's units")
+    verify.add_argument("--bias", help="'none' to trust the stations, or a table's path")
+    verify.add_argument("--match", nargs="+", type=_pair, metavar="GRID=OBSERVED")
+    verify.add_argument("--good-flags", nargs="+", metavar="FLAG", help="or 'all'")
+    verify.add_argument("--model", help="for the climate, if the ensemble's own has moved")
+    verify.add_argument("-o", "--output", type=Path, help="a .nc file for all the scores")
+    verify.add_argument("--overwrite", action="store_true")
+    verify.add_argument("--scheduler", help=SCHEDULERS)
+
     info = command("info", "describe a model or a result, or else this installation")
     info.add_argument("path", nargs="?", help="a model's file or shipped name, or a result")
 
@@ -101,9 +116,7 @@ def _add_shared(parser: argparse.ArgumentParser, output: str) -> None:
     parser.add_argument("--period", nargs=2, metavar=("FIRST", "LAST"), help="use only these times")
     parser.add_argument("--seed", type=_whole)
     parser.add_argument("--device", help="cpu or cuda; by default CUDA where there is one")
-    parser.add_argument(
-        "--scheduler", help="threads, processes, synchronous, or a dask cluster's address or file"
-    )
+    parser.add_argument("--scheduler", help=SCHEDULERS)
 
 
 def _add_sampling(parser: argparse.ArgumentParser) -> None:

@@ -20,6 +20,12 @@ from xguard.dispatch.devices import choose_device, where
 from xguard.labels.axes import find_axes, listed
 
 LOCAL_SCHEDULERS = ("threads", "processes", "synchronous")
+READERS: dict[str, Callable[[Any], Any]] = {
+    "match": dict,
+    "bias": lambda text: None if text == "none" else text,
+    "background": lambda text: text != "none" and float(text),
+    "good_flags": lambda flags: "all" if flags == ["all"] else flags,
+}
 
 
 def fit(
@@ -46,15 +52,38 @@ def forecast(**options: Any) -> None:
 
 def assimilate(**options: Any) -> None:
     ds = _record(options)
-    readers: dict[str, Callable[[Any], Any]] = {
-        "time": lambda ends: slice(*_times(ds, ends)),
-        "match": dict,
-        "bias": lambda text: None if text == "none" else text,
-        "background": lambda text: text != "none" and float(text),
-        "good_flags": lambda flags: "all" if flags == ["all"] else flags,
+    if "time" in options:
+        options["time"] = slice(*_times(ds, options["time"]))
+    _sample(partial(xguard.assimilate, ds), **_read(options))
+
+
+def verify(
+    ensemble: Path,
+    reference: list[Path],
+    output: Path | None = None,
+    overwrite: bool = False,
+    scheduler: str | None = None,
+    **options: Any,
+) -> None:
+    if output:
+        _require_free(output, overwrite)
+    source = reference[0] if len(reference) == 1 else reference
+    with _scheduled(scheduler):
+        scores = xguard.verify(_open([ensemble], lazy=True), source, **_read(options)).compute()
+    if output:
+        _write_netcdf(scores, output)
+    plain = scores.drop_dims([d for d in scores.dims if str(d).endswith(("rank", "threshold"))])
+    print(
+        (plain.to_dataframe() if plain.dims else plain.to_pandas()).to_string(
+            float_format="{:.4g}".format
+        )
+    )
+
+
+def _read(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {
+        name: read(options[name]) for name, read in READERS.items() if name in options
     }
-    options |= {name: read(options[name]) for name, read in readers.items() if name in options}
-    _sample(partial(xguard.assimilate, ds), **options)
 
 
 def info(path: str | None = None) -> None:
@@ -80,13 +109,13 @@ def demo(seed: int = 0) -> None:
     run_demo(Path(), seed)
 
 
-def _open(paths: Sequence[Path]) -> xr.Dataset:
+def _open(paths: Sequence[Path], *, lazy: bool = False) -> xr.Dataset:
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"There is no {path}.")
     engine = "zarr" if paths[0].is_dir() else "netcdf4"
     if len(paths) == 1:
-        return xr.open_dataset(paths[0], engine=engine)
+        return xr.open_dataset(paths[0], engine=engine, chunks={} if lazy else None)
     shared: dict[str, Any] = {"data_vars": "minimal", "coords": "minimal", "compat": "no_conflicts"}
     return xr.open_mfdataset(list(paths), engine=engine, join="exact", **shared)
 
@@ -168,12 +197,16 @@ def _sample(
     with _scheduled(scheduler):
         result = call(store=store, overwrite=overwrite, **options)
     if store != output:
-        unfinished = output.with_name(f".{output.name}.{uuid.uuid4().hex}.part")
-        try:
-            result.to_netcdf(unfinished, engine="netcdf4")
-            unfinished.replace(output)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        _write_netcdf(result, output)
         if store:
             shutil.rmtree(store)
     print(f"Wrote {output}")
+
+
+def _write_netcdf(ds: xr.Dataset, output: Path) -> None:
+    unfinished = output.with_name(f".{output.name}.{uuid.uuid4().hex}.part")
+    try:
+        ds.to_netcdf(unfinished, engine="netcdf4")
+        unfinished.replace(output)
+    finally:
+        unfinished.unlink(missing_ok=True)

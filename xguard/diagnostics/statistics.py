@@ -39,7 +39,7 @@ def stats(
     if not ((levels >= 0) & (levels <= 1)).all():
         raise ValueError(f"quantiles={quantiles!r}: give fractions from 0 to 1.")
     names = [v for v in ds.data_vars if member in ds[v].dims]
-    limits = _by_variable(thresholds, names)
+    limits = by_variable(thresholds, names)
 
     result = ds.drop_dims(member)
     for name in names:
@@ -65,7 +65,7 @@ def stats(
     return result
 
 
-def _by_variable(thresholds: Any, names: list[Hashable]) -> Mapping[Hashable, Thresholds]:
+def by_variable(thresholds: Any, names: list[Hashable]) -> Mapping[Hashable, Thresholds]:
     if thresholds is None:
         return {}
     limits = thresholds if isinstance(thresholds, Mapping) else dict.fromkeys(names, thresholds)

@@ -56,6 +56,20 @@ class Grid:
             columns += circle if wraps else [index]
         return np.stack(columns, -1).reshape(self.cells, -1)
 
+    @property
+    def areas(self) -> np.ndarray:
+        """Of the cells, in any unit. Each reaches half-way to its neighbours."""
+        if self.curvilinear:
+            sides = np.gradient(self.points().reshape(*self.shape, 3), axis=(0, 1))
+            return np.linalg.norm(np.cross(*sides), axis=-1).ravel()
+        areas = np.ones(1)
+        for dim, values in zip(self.dims, self.coordinates, strict=True):
+            padded = np.pad(values.astype(float), 1, "reflect", reflect_type="odd")
+            edges = (padded[1:] + padded[:-1]) / 2
+            edges = np.sin(np.deg2rad(edges.clip(-90, 90))) if dim == "lat" else edges
+            areas = np.outer(areas, np.diff(edges)).ravel()
+        return areas
+
     def difference(self, other: "Grid") -> str | None:
         if self.dims != other.dims or self.shape != other.shape:
             return "the dimensions differ"

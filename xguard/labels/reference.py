@@ -12,8 +12,13 @@ from xguard.labels.grid import place
 from xguard.labels.units import conversion
 
 
-def laid_out_like(ds: xr.Dataset, axes: Axes, truth: xr.Dataset) -> dict[Hashable, xr.DataArray]:
-    """Each variable of `ds` from `truth`, with the dimensions of `ds` and no coordinates."""
+def laid_out_like(
+    ds: xr.Dataset, axes: Axes, truth: xr.Dataset, times: np.ndarray | None = None
+) -> dict[Hashable, xr.DataArray]:
+    """Each variable of `ds` from `truth`, with the dimensions of `ds` and no coordinates.
+
+    With `times`, it is at those, and NaN where the truth lacks one.
+    """
     theirs = find_axes(truth)
     if missing := [name for name in axes.variables if name not in theirs.variables]:
         raise ValueError(f"The truth lacks {listed(missing)}. Rename it, or select variables.")
@@ -28,7 +33,13 @@ def laid_out_like(ds: xr.Dataset, axes: Axes, truth: xr.Dataset) -> dict[Hashabl
         dim: order[inverse]
         for dim, inverse, order in zip(there.dims, here.inverse, there.order, strict=True)
     }
-    rows[theirs.time_dim] = _rows_at(ds[axes.time].values, truth[theirs.time].values)
+    wanted = ds[axes.time].values if times is None else times
+    rows[theirs.time_dim], absent = _rows_at(wanted, truth[theirs.time].values)
+    if absent.any() and times is None:
+        raise ValueError(
+            f"The truth has no frame at {wanted[absent.argmax()]}. Select the times that both "
+            "have, in one calendar."
+        )
     single = [dim for dim in theirs.space if dim not in (*rows, theirs.level)]
     truth = truth.isel(rows).squeeze(single, drop=True)
     names = dict(zip(rows, (*here.dims, axes.time_dim), strict=True))
@@ -45,21 +56,17 @@ def laid_out_like(ds: xr.Dataset, axes: Axes, truth: xr.Dataset) -> dict[Hashabl
         factor, offset = conversion(source, target, f"The truth's {name!r}")
         bare = xr.DataArray(truth[name].data, dims=[names.get(d, d) for d in truth[name].dims])
         flat = [dim for dim in axes.space if dim not in (*bare.dims, axes.level)]
+        bare = bare.where(xr.DataArray(~absent, dims=[axes.time_dim])) if absent.any() else bare
         fields[name] = (factor * bare.astype(float) + offset).expand_dims(flat)
     return fields
 
 
-def _rows_at(labels: np.ndarray, offered_labels: np.ndarray) -> np.ndarray:
-    """Where each of `labels` lies in `offered_labels`, allowing for rounding."""
+def _rows_at(labels: np.ndarray, offered_labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each of `labels` lies in `offered_labels`, allowing for rounding, and if nowhere."""
     wanted, offered = to_numbers(labels), to_numbers(offered_labels)
     gaps = np.concatenate([np.diff(np.unique(times)) for times in (wanted, offered)])
     tolerance = TOLERANCE * gaps.min() if len(gaps) else 1e-6
     order = np.argsort(offered)
     rows = order[np.searchsorted(offered[order], wanted - tolerance).clip(max=len(order) - 1)]
     absent = ~(np.abs(offered[rows] - wanted) <= tolerance)
-    if absent.any() or calendar_of(labels) != calendar_of(offered_labels):
-        raise ValueError(
-            f"The truth has no frame at {labels[absent.argmax()]}. Select the times that both "
-            "have, in one calendar."
-        )
-    return rows
+    return rows, absent | (calendar_of(labels) != calendar_of(offered_labels))
