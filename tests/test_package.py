@@ -12,7 +12,7 @@ ROOT = Path(xguard.__file__).parent
 LAYERS = [
     {"__init__", "__main__", "accessor", "cli", "commands", "demo"},
     {"calls"},
-    {"catalogue", "model", "diagnostics", "datasets"},
+    {"catalogue", "model", "diagnostics", "datasets", "plots"},
     {"dispatch"},
     {"observations"},
     {"labels"},
@@ -51,7 +51,7 @@ def test_importing_registers_the_accessor_without_torch():
 
 
 @pytest.mark.parametrize(
-    "name", ["fit", "forecast", "assimilate", "stats", "verify", "cross_validate"]
+    "name", ["fit", "forecast", "assimilate", "stats", "plot", "verify", "cross_validate"]
 )
 def test_each_method_is_a_function(record, name):
     method, function = getattr(record.guard, name), getattr(xguard, name)

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import xarray as xr
 
@@ -21,6 +22,29 @@ def test_version_1_models_give_the_forecasts_that_they_gave(record, kind):
     result = record.guard.forecast(2, model=STORED / f"{kind}-1.safetensors", members=2, seed=0)
     expected = xr.load_dataset(STORED / "forecasts-1.nc")[kind]
     xr.testing.assert_allclose(result.u, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["interpolant", "latent"])
+def test_other_version_1_models_do_too(record, kind):
+    result = record.guard.forecast(2, model=STORED / f"{kind}-1.safetensors", members=2, seed=0)
+    expected = xr.load_dataset(STORED / "more-forecasts-1.nc")[kind]
+    xr.testing.assert_allclose(result.u, expected, atol=1e-3)
+
+
+def test_a_version_1_bias_table_is_applied(record):
+    obs = pd.DataFrame({"time": pd.Timestamp("2002-02-05"), "x": [2.0], "station": "A", "u": 3.0})
+    options = {"model": STORED / "gaussian-1.safetensors", "feedback": True}
+    _, table = record.guard.assimilate(obs, bias=STORED / "bias-1.nc", **options)
+    assert table.bias.item() == pytest.approx(2, abs=0.1)
+    assert table.error.item() == pytest.approx(0.3, abs=0.05)
+
+
+def test_a_version_1_store_resumes(record, tmp_path, capsys):
+    shutil.unpack_archive(STORED / "unfinished-store-1.zip", tmp_path)
+    options = {"model": STORED / "gaussian-1.safetensors", "members": 2}
+    resumed = record.guard.forecast(4, store=tmp_path / "out.zarr", **options)
+    assert "resumed" in capsys.readouterr().out
+    xr.testing.assert_allclose(resumed, record.guard.forecast(4, seed=5, **options), atol=1e-3)
 
 
 def test_a_version_1_restart_continues_as_it_did(record, tmp_path):

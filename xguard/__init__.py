@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from xguard.labels.reflection import Reflection
     from xguard.model import Model
     from xguard.observations.reading import read_observations
+    from xguard.plots.choice import plot
     from xguard.priors.autoencoder import Latent
     from xguard.priors.corrected import Architecture
     from xguard.priors.interpolant import Interpolant
@@ -50,6 +51,7 @@ __all__ = [
     "learn_bias",
     "load",
     "metrics",
+    "plot",
     "read_observations",
     "stats",
     "verify",
@@ -74,6 +76,7 @@ _HOMES = {
     "forecast": "calls.forecast",
     "learn_bias": "calls.learn_bias",
     "load": "catalogue",
+    "plot": "plots.choice",
     "read_observations": "observations.reading",
     "stats": "diagnostics.statistics",
     "verify": "calls.verify",

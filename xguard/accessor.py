@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import xarray as xr
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from xguard.model import Model
 
 
@@ -60,6 +62,12 @@ class GuardAccessor:
         from xguard.calls.cross_validate import cross_validate
 
         return self._bound(cross_validate)
+
+    @property
+    def plot(self) -> Callable[..., "Figure"]:
+        from xguard.plots.choice import plot
+
+        return self._bound(plot)
 
     @property
     def stats(self) -> Callable[..., xr.Dataset]:

@@ -2,8 +2,9 @@
 
 import os
 from functools import cached_property
+from html import escape
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,9 @@ from xguard.labels.signature import Signature
 from xguard.priors import storage
 from xguard.priors.latent import LatentPrior
 from xguard.priors.prior import Prior
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Model:
@@ -61,23 +65,38 @@ class Model:
     def __dask_tokenize__(self) -> str:
         return self.hash
 
-    def __repr__(self) -> str:
+    def plot(self) -> "Figure":
+        """Each network's held-out error during training."""
+        from xguard.plots.scores import training_curves
+
+        return training_curves(self.training.get("stages", {}))
+
+    def _facts(self) -> dict[str, str]:
         signature = self.signature
         variables = (f"{n} [{units}]" if units else n for n, units in signature.variables.items())
-        lines = [
-            f"<xguard.Model {self.kind} {self.hash[:12]}>",
-            f"variables  {', '.join(variables)}",
-            f"grid       {signature.grid}",
-            f"time step  {describe_step(signature.step, signature.calendar)}",
-            f"history    {self.prior.order} frame(s)",
-            f"fitted on  {' to '.join(signature.period)}",
-        ]
+        facts = {
+            "variables": ", ".join(variables),
+            "grid": str(signature.grid),
+            "time step": describe_step(signature.step, signature.calendar),
+            "history": f"{self.prior.order} frame(s)",
+            "fitted on": " to ".join(signature.period),
+        }
+        if signature.forcing:
+            facts["forcing"] = ", ".join(signature.forcing)
         if isinstance(self.prior, LatentPrior):
             codes = self.prior.inner.geometry
-            lines.append(f"latent     {codes.variables} x {' x '.join(map(str, codes.shape))}")
+            facts["latent"] = " x ".join(map(str, (codes.variables, *codes.shape)))
         for name, stage in self.training.get("stages", {}).items():
-            lines.append(
-                f"{name:<10} {stage['steps']} steps; held-out RMSE {stage['relative_error']:.3g} "
-                "of the Gaussian estimate's"
-            )
-        return "\n".join(lines)
+            gain = f"held-out RMSE {stage['relative_error']:.3g} of the Gaussian estimate's"
+            facts[name] = f"{stage['steps']} steps; {gain}"
+        return facts
+
+    def __repr__(self) -> str:
+        lines = (f"{name:<10} {text}" for name, text in self._facts().items())
+        return "\n".join([f"<xguard.Model {self.kind} {self.hash[:12]}>", *lines])
+
+    def _repr_html_(self) -> str:
+        cell = '<{0} style="text-align: left">{1}</{0}>'.format
+        rows = (cell("th", escape(n)) + cell("td", escape(t)) for n, t in self._facts().items())
+        title = escape(f"xguard.Model {self.kind} {self.hash[:12]}")
+        return f"<table><caption>{title}</caption><tr>{'</tr><tr>'.join(rows)}</tr></table>"

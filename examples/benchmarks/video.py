@@ -1,7 +1,8 @@
 """Video of colliding shapes, by an interpolant in a latent space: 2 frames given, 14 generated.
 
 python examples/benchmarks/video.py --figure video.png
-python examples/benchmarks/video.py --points 256 --clips 100 --minutes 3 [--no-latent]
+python examples/benchmarks/video.py --points 256 --clips 60 --minutes 3 --tests 4 --members 2 \\
+    --analysed 0 [--no-latent]
 """
 
 import argparse
@@ -24,6 +25,7 @@ parser.add_argument("--clips", type=int, default=1000, help="of 16 frames, to tr
 parser.add_argument("--minutes", type=float, default=15)
 parser.add_argument("--latent", action=argparse.BooleanOptionalAction, default=True)
 parser.add_argument("--tests", type=int, default=16, help="clips")
+parser.add_argument("--analysed", type=int, default=4, help="of those, to observe as well")
 parser.add_argument("--members", type=int, default=8)
 parser.add_argument("--checkpoint")
 parser.add_argument("--figure")
@@ -53,7 +55,6 @@ print(f"== peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2*
 rng = np.random.default_rng(0)
 seen = rng.random(truth.shape) < OBSERVED / args.points**2
 obs = (truth + NOISE * rng.standard_normal(truth.shape)).where(seen)
-analysis = given.guard.assimilate(obs, error=NOISE, **options)
 
 
 def reconstructed(frames: xr.DataArray) -> xr.DataArray:
@@ -67,13 +68,18 @@ def reconstructed(frames: xr.DataArray) -> xr.DataArray:
 rows = {
     "one member": forecast,
     "mean": forecast.mean("realization"),
-    "mean, with observations": analysis.mean("realization"),
     "persistence": given[:, -1].drop_vars("time"),
     "plain grey": given.mean(),
 } | ({"autoencoder": reconstructed(truth)} if args.latent else {})
 squares = {name: (values - truth) ** 2 for name, values in rows.items()}
 squares["spread"] = forecast.var("realization", ddof=1)
-squares["spread, with observations"] = analysis.var("realization", ddof=1)
+if args.analysed:
+    few, began = slice(args.analysed), time.perf_counter()
+    analysis = given[few].guard.assimilate(obs[few], error=NOISE, **options)
+    print(f"== analysis: {(time.perf_counter() - began) / analysis[..., 0, 0].size:.2f} s likewise")
+    squares["mean, in the observed clips"] = squares["mean"][few]
+    squares["  with the observations"] = (analysis.mean("realization") - truth) ** 2
+    squares["  its spread"] = analysis.var("realization", ddof=1)
 print(f"== {'RMSE at frame':<26}", *(f"{frame + 1:6}" for frame in SHOWN))
 for name, values in squares.items():
     by_frame = values.mean(set(values.dims) - {"time"}).values[SHOWN] ** 0.5

@@ -10,7 +10,6 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.base import tokenize
 
 from xguard.calls.job import Job
 from xguard.calls.store import Store, inputs_of
@@ -21,6 +20,7 @@ from xguard.dispatch.run import Common
 from xguard.dispatch.sink import Sink
 from xguard.labels.output import field_of
 from xguard.observations.quantities import Quantity
+from xguard.priors.storage import digest
 from xguard.sampling.method import State
 from xguard.sampling.noise import stream_key
 
@@ -112,8 +112,8 @@ def _stored(
         "seed": job.options.seed,
         "model": job.weights.token,
         "method": repr(job.method),
-        "members": tokenize(list(map(str, members))),
-        "labels": tokenize({str(k): list(map(str, v)) for k, v in skeleton.indexes.items()}),
+        "members": digest({"members": list(map(str, members))}, {}),
+        "labels": digest({str(k): list(map(str, v)) for k, v in skeleton.indexes.items()}, {}),
         **inputs_of(runs, common),
     }
     earlier = store.earlier()

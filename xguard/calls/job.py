@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
-from dask.base import tokenize
 
 from xguard import catalogue
 from xguard.arguments import chosen_seed, whole_number
@@ -20,11 +19,13 @@ from xguard.dispatch.devices import Weights, check_device
 from xguard.dispatch.division import Segment
 from xguard.dispatch.run import Doubt, Origin, Readings, Run
 from xguard.labels.axes import listed
+from xguard.labels.conventions import conforming
 from xguard.labels.forcing import Forcing
 from xguard.labels.gridded import Gridded
 from xguard.labels.output import as_hindcasts, label_ensemble
 from xguard.model import Model
 from xguard.priors.follmer import InterpolantPrior
+from xguard.priors.storage import digest
 from xguard.sampling.method import Method
 from xguard.sampling.sde import SDE
 from xguard.version import __version__
@@ -132,7 +133,7 @@ class Job(Terms):
             return Weights(self.model.prior, self.model.hash)
         prior = self.sde.applied_to(self.model.prior)
         descents = [part.descent for part in prior.modules() if isinstance(part, InterpolantPrior)]
-        return Weights(prior, tokenize(self.model.hash, descents))
+        return Weights(prior, digest({self.model.hash: descents}, {}))
 
     def segment(
         self,
@@ -220,7 +221,8 @@ class Job(Terms):
         for name in gridded.variables if options.lazy else ():
             lazy = result[name].data
             result[name].data = lazy.map_blocks(np.asarray, token=self._lazy_name, meta=lazy)
-        return result if starts is None else as_hindcasts(result, gridded, starts)
+        result = result if starts is None else as_hindcasts(result, gridded, starts)
+        return conforming(result, "Ensemble")
 
     def of_input_type(self, result: xr.Dataset) -> Any:
         if isinstance(original := self.gridded.original, xr.DataArray):

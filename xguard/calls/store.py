@@ -134,7 +134,7 @@ def inputs_of(runs: Sequence[Sequence[Segment]], common: Common) -> dict[str, st
             [a for r in readings for a in (r.step, r.operator.indices, r.operator.data, r.value)]
         ),
         "errors": _digest([a for r in readings for a in (r.variance, r.tolerance, r.persistence)]),
-        "operators": tokenize([quantity.function for quantity in common.quantities]),
+        "operators": " ".join(tokenize(q.function) for q in common.quantities if q.function),
     }
 
 

@@ -15,6 +15,7 @@ from xguard.calls.judged import LEAD, Judged
 from xguard.diagnostics.scoring import scored
 from xguard.diagnostics.statistics import Thresholds, by_variable
 from xguard.labels.axes import UNNAMED, listed
+from xguard.labels.conventions import conforming
 from xguard.observations.bias_table import BiasTable
 from xguard.observations.errors import Error
 from xguard.observations.flags import GoodFlags
@@ -117,4 +118,4 @@ def reported(
     )
     result = xr.merge(parts, join="outer", compat="override")
     result.attrs = {f"xguard_{label}": text for label, text in lines.items()}
-    return result
+    return conforming(result, "Scores of an ensemble")

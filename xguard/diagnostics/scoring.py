@@ -79,6 +79,10 @@ def scored(
     for name, score in result.items():
         text, dimensional = DESCRIPTIONS[str(name)]
         score.attrs = {"long_name": text, "units": (units or "1") if dimensional else "1"}
+    result["rank"].attrs = {"long_name": "members below the reference", "units": "1"}
+    if "threshold" in result.coords:
+        result["threshold"].attrs = {"long_name": "threshold", "units": units or "1"}
+    result["count"].encoding["dtype"] = "float64"  # older versions of CF have no long integers
     result["coverage"].attrs["interval"] = interval
     return result
 

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from xguard.labels.axes import MEMBER_DIMS, UNNAMED, as_dataset, listed
+from xguard.labels.conventions import conforming
 from xguard.labels.units import is_temperature
 
 Thresholds: TypeAlias = float | Sequence[float]
@@ -62,7 +63,7 @@ def stats(
             result[f"{prefix}exceedance"] = _exceedance(
                 field, member, limits[name], f"{prefix}threshold"
             )
-    return result
+    return conforming(result, "Statistics of an ensemble")
 
 
 def by_variable(thresholds: Any, names: list[Hashable]) -> Mapping[Hashable, Thresholds]:

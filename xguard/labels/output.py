@@ -41,9 +41,9 @@ def label_ensemble(
     replaced = [v for v in (*MEMBER_DIMS, *FORECAST_COORDINATES) if v in ds.variables]
     result = ds.drop_vars({*varying, *replaced}).copy(deep=True)
     result.attrs, result.encoding = _fresh(ds.attrs) | provenance, {}
-    result = result.assign_coords(
-        realization=("realization", members, {"standard_name": "realization"})
-    )
+    numbered = {"standard_name": "realization", "units": "1"}
+    described = numbered if members.dtype.kind in "fiu" else {"long_name": "ensemble member"}
+    result = result.assign_coords(realization=("realization", members, described))
     result = _with_time(result, gridded, steps, reference, other_times)
 
     for name in (v for v in ds.data_vars if v in gridded.variables):

@@ -125,6 +125,8 @@ def from_table(source: BiasTable, gridded: Gridded, powers: dict[str, float]) ->
 def _open(source: BiasTable) -> xr.Dataset:
     if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).is_file():
         source = xr.load_dataset(path, engine="netcdf4")
+    elif isinstance(source, os.PathLike) or (isinstance(source, str) and Path(source).suffix):
+        raise FileNotFoundError(f"There is no table of biases {source}. Save one from learn_bias.")
     if isinstance(source, pd.DataFrame):
         frame = source.reset_index(drop=not any(source.index.names))
         source = xr.Dataset({name: ("site", frame[name].to_numpy()) for name in frame})

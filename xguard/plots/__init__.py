@@ -1,0 +1,1 @@
+"""Pictures of ensembles, their scores, their observations and their training."""

@@ -1,0 +1,123 @@
+"""Choose the picture that suits the data."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from xguard.labels.axes import MEMBER_DIMS, as_dataset, find, listed
+from xguard.labels.units import conversion
+from xguard.observations.reading import Source, read_observations
+from xguard.plots import fields, scores
+
+
+def plot(
+    data: xr.Dataset | xr.DataArray,
+    kind: str | None = None,
+    *,
+    variable: Hashable | None = None,
+    time: Any = None,
+    obs: Source | Sequence[Source] | None = None,
+    reference: xr.DataArray | None = None,
+) -> Figure:
+    """Draw an ensemble, the result of `verify`, or a feedback table.
+
+    An ensemble gives its mean and spread: in space and time on a line, as maps on a grid, and as a
+    fan chart at a point. Select from any other dimension first.
+
+    Args:
+        kind: "stamps" draws an ensemble's members. Scores give "skill" along the dimension that
+            they keep, or else "ranks".
+        variable: Needed where there are several.
+        time: That of a map; by default the last.
+        obs: Observations whose places to mark.
+        reference: Values at the point of a fan chart.
+    """
+    ds = as_dataset(data)
+    if "departure_before" in ds:
+        _require_kind(kind, "departures")
+        name = _one_of(np.unique(ds["variable"].values).tolist(), variable)
+        return scores.departures(ds.isel(obs=ds["variable"].values == name))
+    scored = [
+        str(n).removesuffix("rank_histogram") for n in ds if str(n).endswith("rank_histogram")
+    ]
+    if scored:
+        name = _one_of([prefix[:-1] for prefix in scored], variable)
+        return _plot_scores(ds, f"{name}_" if name else "", kind)
+    member = next((dim for dim in MEMBER_DIMS if ds.sizes.get(dim, 0) > 1), None)
+    if member is None:
+        raise ValueError(
+            "plot() draws an ensemble of two or more members, scores from verify(), or a feedback "
+            "table. For a single field, use xarray's own .plot()."
+        )
+    _require_kind(kind, "stamps")
+    field = ds[_one_of([n for n in ds.data_vars if member in ds[n].dims], variable)]
+    field = field.rename({member: fields.MEMBER}) if member != fields.MEMBER else field
+    return _plot_ensemble(field, kind, time, obs, reference)
+
+
+def _require_kind(kind: str | None, *offered: str) -> None:
+    if kind not in (None, *offered):
+        raise ValueError(f"kind={kind!r} is no picture of these. Give {listed(offered)}, or none.")
+
+
+def _one_of(names: list[Any], chosen: Hashable | None) -> Any:
+    if chosen not in names and (chosen is not None or len(names) != 1):
+        raise ValueError(f"Choose one of {listed(names)} as variable=.")
+    return names[0] if chosen is None else chosen
+
+
+def _plot_scores(ds: xr.Dataset, prefix: str, kind: str | None) -> Figure:
+    _require_kind(kind, "skill", "ranks")
+    kept = ds[f"{prefix}rmse"].dims
+    if kind == "ranks" or not (kind or kept):
+        return scores.rank_histogram(ds.compute(), prefix)
+    if len(kept) != 1:
+        raise ValueError(
+            f"Skill is drawn along one dimension, and these scores have {listed(kept)}. Select from "
+            "them, or call verify(by='lead')."
+        )
+    return scores.skill(ds.compute(), prefix)
+
+
+def _plot_ensemble(
+    field: xr.DataArray, kind: str | None, time: Any, obs: Any, reference: xr.DataArray | None
+) -> Figure:
+    name = "time" if "time" in field.coords else find(field.to_dataset(name="field"), "time")
+    if name is None:
+        raise ValueError(f"The ensemble has no time among {listed(field.coords)}. Name it 'time'.")
+    field = field.squeeze(
+        [d for d in field.dims if field.sizes[d] == 1 and d not in field[name].dims]
+    )
+    space = [dim for dim in field.dims if dim not in (fields.MEMBER, *field[name].dims)]
+    if field[name].ndim > 1 or len(space) > 2 or "trajectory" in space:
+        raise ValueError(
+            f"The ensemble is on {listed(field.dims)}: too many for one picture. Select a "
+            "trajectory, level or start first, as with .isel()."
+        )
+    if field[name].ndim and name not in field.dims:
+        field = field.swap_dims({field[name].dims[0]: name})
+    if len(space) == 2 and field[name].ndim:
+        field = field if time is None else field.sel({name: time})
+        field = field.isel({name: -1}, missing_dims="ignore")
+    elif not field[name].ndim and len(space) < 2:
+        field = field.expand_dims(name)
+    if not space:
+        return fields.fan(field.compute(), name, _beside(reference, field, name))
+    draw = fields.stamps if kind else fields.mean_and_spread
+    return draw(field.compute(), name, None if obs is None else read_observations(obs))
+
+
+def _beside(
+    reference: xr.DataArray | None, field: xr.DataArray, time: Hashable
+) -> xr.DataArray | None:
+    if reference is None:
+        return None
+    if not isinstance(reference, xr.DataArray) or reference.dims != (time,):
+        raise ValueError(f"Give reference= as a DataArray along {time!r} alone, at the same point.")
+    factor, offset = conversion(
+        *(v.attrs.get("units") for v in (reference, field)), "The reference"
+    )
+    return factor * reference.reindex({time: field[time].values}) + offset
