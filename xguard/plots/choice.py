@@ -60,7 +60,7 @@ def plot(
 
 def _require_kind(kind: str | None, *offered: str) -> None:
     if kind not in (None, *offered):
-        raise ValueError(f"kind={kind!r} is no picture of these. Give {listed(offered)}, or none.")
+        raise ValueError(f"kind={kind!r} does not suit these. Give {listed(offered)}, or none.")
 
 
 def _one_of(names: list[Any], chosen: Hashable | None) -> Any:
