@@ -78,7 +78,9 @@ def test_the_samples_run(page, readers, tmp_path, monkeypatch):
     if page == "clusters.md":
         names |= {
             "distributed": distributed,
-            "cluster": distributed.LocalCluster(n_workers=1, processes=False, **loopback),
+            "cluster": distributed.LocalCluster(
+                n_workers=1, processes=False, protocol="tcp", **loopback
+            ),
         }
     before = dict(names)
     try:

@@ -89,6 +89,17 @@ def test_hindcasts_by_lead(hindcasts, truth):
     assert one.air_rmse == pytest.approx(found.air_rmse[1].item(), rel=1e-4)
 
 
+def test_a_reference_in_another_calendar_or_at_a_finer_step(hindcasts, truth):
+    late = truth.sel(time="2003")
+    expected = hindcasts.guard.verify(late).air_rmse.item()
+    twice = late.reindex(time=np.arange("2003-01-01", "2003-02-01", 12, "M8[h]"), method="ffill")
+    for reference in (
+        late.convert_calendar("noleap"),
+        twice.assign(air=twice.air.drop_attrs(deep=False)),
+    ):
+        assert hindcasts.guard.verify(reference).air_rmse == pytest.approx(expected, rel=0.02)
+
+
 def test_regions_and_maps(hindcasts, truth):
     side = xr.where(truth.lon > 259, "east", "west").rename("side")
     found = hindcasts.guard.verify(truth, by=[side, "lead"])

@@ -9,6 +9,7 @@ import xarray as xr
 
 from xguard.calls.judged import START, Judged
 from xguard.labels.axes import as_dataset, find_axes, listed
+from xguard.labels.calendars import calendar_of
 from xguard.labels.grid import place
 from xguard.labels.output import field_of
 from xguard.labels.reference import laid_out_like
@@ -36,6 +37,8 @@ def as_grid(
 
 def _same_step(times: np.ndarray, judged: Judged) -> bool:
     """Whether they are all times of frames, as hourly values against daily means are not."""
+    if calendar_of(times) != judged.gridded.clock.calendar:
+        return False
     position = judged.gridded.clock.index_of(times)
     return bool((abs(position - position.round()) < 0.01).all()) or all(
         judged.gridded.time_method(name) in (None, "point") for name in judged.gridded.variables

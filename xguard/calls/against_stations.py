@@ -13,7 +13,7 @@ from xguard.calls.checking import checked
 from xguard.calls.feedback import places
 from xguard.calls.judged import LEAD, START, Judged
 from xguard.observations.bias_table import BiasTable, from_table
-from xguard.observations.footprint import PLACE, averaging
+from xguard.observations.footprint import PLACE, averaging, steps_back
 from xguard.observations.merging import one_for_each_step
 from xguard.observations.quantities import quantities
 from xguard.observations.reading import Source, open_sources
@@ -115,9 +115,7 @@ def _meetings(
     row, frame = met["row"].to_numpy(), met["frame"].to_numpy()
     if not len(row):
         return row, frame
-    back = (
-        np.maximum.reduceat((own := operator[row]).indices, own.indptr[:-1]) // judged.gridded.size
-    )
+    back = steps_back(operator[row], judged.gridded.size)
     first = (frame - back).clip(0)
     whole = judged.steps[frame] - judged.steps[first] == back
     if judged.starts is not None:

@@ -18,7 +18,7 @@ from xguard.calls.execution import execute
 from xguard.calls.feedback import count_rejections, summary, table
 from xguard.calls.fit import default_model, with_forcing
 from xguard.calls.forecast import Data
-from xguard.calls.job import Chunks, Job, Options
+from xguard.calls.job import Job
 from xguard.calls.memory import require_room
 from xguard.calls.methods import (
     MethodLike,
@@ -28,6 +28,7 @@ from xguard.calls.methods import (
     require_plain_readings,
     window_method,
 )
+from xguard.calls.options import Chunks, Options
 from xguard.calls.period import consecutive, in_known_seasons, requested_steps, steps_after
 from xguard.calls.restart import cycling, read_restart, write_restart
 from xguard.calls.window import Window
@@ -102,7 +103,7 @@ def assimilate(
         method: As for `forecast`, or "enkf" for the ensemble Kalman update alone.
 
     Returns:
-        An ensemble with the dimensions (realization, [trajectory], time, *space), and the table
+        An ensemble with the dimensions `(realization, [trajectory], time, *space)`, and the table
         if `feedback` is asked for.
     """
     switched = isinstance(background, bool | np.bool_)

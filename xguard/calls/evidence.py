@@ -212,9 +212,8 @@ def require_observations(tally: Tally, job: Job, window: Window) -> None:
     if tally.used:
         return
     found = tally.others or "every value is missing"
-    elsewhen = np.isin(tally.status, [Status.OUTSIDE_THE_PERIOD, Status.NOT_AFTER_THE_RESTART])
     unplaced = np.isin(tally.status, range(Status.WITHOUT_A_TIME, Status.FLAGGED))
-    if not window.may_be_empty or (unplaced.any() and not elsewhen.any() and unplaced.all()):
+    if not window.may_be_empty or (unplaced.size and unplaced.all()):
         raise ValueError(
             f"No usable observation: {found}. The grid is {job.gridded.grid}. Check the "
             "observations' positions, times and values, or call forecast()."

@@ -77,7 +77,7 @@ def fit(
         architecture: The size of the networks.
         interpolant: The coefficients α, β and σ, for that kind.
         latent: Model the codes of an autoencoder. True or an `xguard.Latent` trains one. Or give a
-            torch module with encode() and decode() for (batch, fields, *space) in the data's units.
+            torch module with encode() and decode() for `(batch, fields, *space)`, in their units.
         seed: Sets the first weights and the order of the data. None draws one and records it.
         checkpoint: A file that receives the state of training every half minute. If it exists,
             training resumes from it, and the budget includes what was spent before.

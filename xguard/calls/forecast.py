@@ -10,9 +10,10 @@ import xarray as xr
 from xguard import catalogue
 from xguard.calls.execution import execute
 from xguard.calls.fit import default_model, with_forcing
-from xguard.calls.job import Chunks, Job, Options
+from xguard.calls.job import Job
 from xguard.calls.memory import require_room
 from xguard.calls.methods import MethodLike, window_method
+from xguard.calls.options import Chunks, Options
 from xguard.calls.period import start_steps
 from xguard.labels.forcing import Forcing
 from xguard.labels.gridded import Gridded
@@ -59,7 +60,7 @@ def forecast(
         overwrite: Let the store replace another run's.
 
     Returns:
-        An ensemble with the dimensions (realization, [trajectory], time, *space).
+        An ensemble with the dimensions `(realization, [trajectory], time, *space)`.
     """
     given = catalogue.resolve(model, ds)
     gridded, forced = with_forcing(ds, given, forcing)

@@ -1,21 +1,19 @@
 """What `forecast` and `assimilate` share: from a model and a period to a labelled ensemble."""
 
-import os
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from xguard import catalogue
-from xguard.arguments import chosen_seed, whole_number
 from xguard.calls.methods import MethodLike, WindowMethod
+from xguard.calls.options import Options
 from xguard.calls.start import find_origin
-from xguard.calls.store import Store
 from xguard.calls.terms import Terms
-from xguard.dispatch.devices import Weights, check_device
+from xguard.dispatch.devices import Weights
 from xguard.dispatch.division import Segment
 from xguard.dispatch.run import Doubt, Origin, Readings, Run
 from xguard.labels.axes import listed
@@ -29,82 +27,6 @@ from xguard.priors.storage import digest
 from xguard.sampling.method import Method
 from xguard.sampling.sde import SDE
 from xguard.version import __version__
-
-Chunks: TypeAlias = Mapping[Hashable, int] | int | str | None
-DEFAULT_MEMBERS = 32
-
-
-@dataclass(frozen=True)
-class Options:
-    """The arguments that both calls take, checked."""
-
-    members: np.ndarray
-    seed: int
-    chunks: dict[str, int] | None
-    device: str | None
-    store: Store | None = None
-    keeps_state: bool = False  # for a restart
-    feedback: bool = False
-
-    @property
-    def lazy(self) -> bool:
-        return self.chunks is not None and self.store is None
-
-    @property
-    def in_memory(self) -> bool:
-        return self.chunks is None and self.store is None
-
-    @classmethod
-    def of(
-        cls,
-        gridded: Gridded,
-        members: int | None,
-        seed: int | None,
-        chunks: Chunks,
-        device: Any,
-        store: str | os.PathLike[str] | None = None,
-        overwrite: bool = False,
-    ) -> "Options":
-        check_device(device)
-        labels = gridded.members
-        count = None if members is None else whole_number("members", members, 1)
-        if labels is None:
-            labels = np.arange(count or DEFAULT_MEMBERS)
-        elif count not in (None, len(labels)):
-            raise ValueError(
-                f"members={members}, but the data have {len(labels)} along "
-                f"{gridded.axes.member!r}, and each continues as itself. Leave members= out, or "
-                "select members first."
-            )
-        for dim, values in ((gridded.axes.member, labels), ("trajectory", gridded.trajectories)):
-            if len(np.unique(values)) < len(values):
-                raise ValueError(
-                    f"The labels of {dim!r} repeat, and equal labels would get equal noise. Number "
-                    f"them, as in ds.assign_coords({dim}=range({len(values)}))."
-                )
-        target = Store.at(store, overwrite)
-        if seed is None and target:
-            seed = target.earlier().get("seed")
-        return cls(labels, chosen_seed(seed), _chunk_sizes(gridded, chunks), device, target)
-
-
-def _chunk_sizes(gridded: Gridded, chunks: Chunks) -> dict[str, int] | None:
-    if chunks is None or chunks == "auto":
-        return {} if chunks or gridded.lazy else None
-    names = {gridded.axes.member: "realization", gridded.axes.time_dim: "time"}
-    names |= {"realization": "realization", "time": "time", "trajectory": "trajectory"}
-    if isinstance(chunks, int):
-        chunks = {"realization": chunks, "time": chunks}
-    if not isinstance(chunks, Mapping) or set(chunks) - set(names):
-        raise ValueError(
-            f"chunks={chunks!r}: give 'auto', or sizes for 'realization', 'time' or 'trajectory', "
-            "as in {'realization': 8, 'time': 100}. Space is never split."
-        )
-    return {
-        names[dim]: size if size == -1 else whole_number(f"chunks[{dim!r}]", size, 1)
-        for dim, size in chunks.items()
-        if size != "auto"
-    }
 
 
 class Job(Terms):

@@ -9,7 +9,8 @@ import torch
 import xarray as xr
 
 from xguard import catalogue
-from xguard.calls.job import Job, Options
+from xguard.calls.job import Job
+from xguard.calls.options import Options
 from xguard.labels.axes import MEMBER_DIMS, as_dataset, find, listed
 from xguard.labels.calendars import to_numbers
 from xguard.labels.gridded import Gridded
@@ -101,9 +102,10 @@ class Judged:
     @property
     def trained(self) -> np.ndarray | None:
         """Whether each frame's time lies in the model's record."""
-        if self.model is None:
+        dated = bool(self.gridded.clock.calendar)
+        if self.model is None or dated != bool(self.model.signature.calendar):
             return None
-        read = str if self.gridded.clock.calendar else float
+        read = str if dated else float
         first, last = map(read, self.model.signature.period)
         return np.array([first <= read(self.gridded.clock.text(s)) <= last for s in self.steps])  # type: ignore[operator]
 

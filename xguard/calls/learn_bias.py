@@ -9,7 +9,8 @@ from xguard import catalogue
 from xguard.calls.evidence import Treatment, compare
 from xguard.calls.feedback import places
 from xguard.calls.fit import default_model, with_forcing
-from xguard.calls.job import Job, Options
+from xguard.calls.job import Job
+from xguard.calls.options import Options
 from xguard.calls.window import Window
 from xguard.observations.bias_table import to_table
 from xguard.observations.flags import GoodFlags

@@ -12,7 +12,8 @@ import torch
 import xarray as xr
 
 from xguard.calls.biases import Learned
-from xguard.calls.job import Chunks, Job, Options
+from xguard.calls.job import Job
+from xguard.calls.options import Chunks, Options
 from xguard.calls.window import Window
 from xguard.dispatch.run import Origin
 from xguard.labels.axes import listed

@@ -20,7 +20,6 @@ MISSING = ("", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "missing", "m
 SENTINELS = (-999, -999.9, -999.99, -9999, -9999.9, -9999.99, -99999)
 TOTALS = ("total", "totals", "sum", "average", "mean")
 MOSTLY = 0.5  # of a column's cells, for it to be meant as numbers
-NUMBER = r"[-+]?\d*{0}?\d+(?:[eE][-+]?\d+)?"
 GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d+)?"
 COMPASS = r"(?i)^([\d.,]+) ?°? ?([NSEW])$"
 

@@ -76,7 +76,7 @@ def _plot_scores(ds: xr.Dataset, prefix: str, kind: str | None) -> Figure:
         return scores.rank_histogram(ds.compute(), prefix)
     if len(kept) != 1:
         raise ValueError(
-            f"Skill is drawn along one dimension, and these scores have {listed(kept)}. Select from "
+            f"Skill is drawn along one dimension, and these have {listed(kept)}. Select from "
             "them, or call verify(by='lead')."
         )
     return scores.skill(ds.compute(), prefix)
