@@ -12,7 +12,7 @@ from xguard.dispatch.devices import CPU
 from xguard.labels.gridded import Gridded
 from xguard.labels.record import GriddedRecord
 from xguard.model import Model
-from xguard.priors.calibration import calibrate
+from xguard.priors import calibration
 from xguard.priors.feed import Feed
 from xguard.priors.follmer import InterpolantPrior
 from xguard.sampling.conditioning import Observed
@@ -130,7 +130,7 @@ def test_the_guided_sde_gives_the_kalman_posterior(system, diffusion):
     np.testing.assert_allclose(result.u.std("realization"), np.sqrt(variance[2:]), rtol=0.12)
 
 
-def test_a_denoiser_that_shrinks_too_much_is_stretched_back(system):
+def test_a_denoiser_that_shrinks_too_much_is_stretched_back(system, monkeypatch):
     record = system.simulate(2000)
     model = record.guard.fit("interpolant", steps=2, architecture=Architecture(4, 1), seed=0)
     prior, gridded = model.prior, Gridded(record)
@@ -139,9 +139,11 @@ def test_a_denoiser_that_shrinks_too_much_is_stretched_back(system):
     def narrow(noisy, angle, *_):  # exact, for 0.6 of the variance
         return 0.6 * noisy / angle.cos() / (0.6 + angle.tan() ** 2)
 
-    prior.residual.forward = narrow
+    prior.residual.forward, before = narrow, prior.deviation
+    monkeypatch.setattr(calibration, "_spread_factor", lambda *_: torch.full((system.points,), 0.5))
     with torch.no_grad():
-        calibrate(prior, feed, torch.ones(system.points), denoiser_error=0.5)
+        calibration.calibrate(prior, feed, torch.ones(system.points), denoiser_error=0.5)
+    torch.testing.assert_close(prior.deviation, before)  # it is not narrowed twice
     np.testing.assert_allclose(np.array(prior.stretches)[:, 1], 0.6**-0.5, rtol=0.08)
     obs = line(np.where(np.arange(system.points) == 2, 9.0, np.nan)[None], 2000)
     stretched, exact = (

@@ -117,7 +117,6 @@ def _beside(
         return None
     if not isinstance(reference, xr.DataArray) or reference.dims != (time,):
         raise ValueError(f"Give reference= as a DataArray along {time!r} alone, at the same point.")
-    factor, offset = conversion(
-        *(v.attrs.get("units") for v in (reference, field)), "The reference"
-    )
+    own, wanted = (values.attrs.get("units") for values in (reference, field))
+    factor, offset = conversion(own, wanted, "The reference")
     return factor * reference.reindex({time: field[time].values}) + offset

@@ -137,9 +137,10 @@ def calibrate(prior: CorrectedPrior, feed: Feed, optimism: Tensor, denoiser_erro
     levels = _useful_levels(prior, feed, optimism) if useful and diffuses else ()
     prior.set_covariance(prior.covariance.scaled(optimism))
     factor = _spread_factor(prior, feed)
-    prior.set_covariance(prior.covariance.scaled(factor))
     # Widening also multiplies the mean that the denoiser learned, which then overshoots.
     useful &= float(factor.max()) <= LARGEST_WIDENING
+    # A factor below one says that most errors are small, which a denoiser knows already.
+    prior.set_covariance(prior.covariance.scaled(factor.clamp_min(1) if useful else factor))
     if isinstance(prior, InterpolantPrior):
         prior.learned = useful
     elif isinstance(prior, DiffusionPrior):
