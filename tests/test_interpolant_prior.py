@@ -154,6 +154,17 @@ def test_a_denoiser_that_shrinks_too_much_is_stretched_back(system, monkeypatch)
     np.testing.assert_allclose(stretched.mean("realization"), exact.mean("realization"), atol=0.25)
 
 
+def test_a_noisy_records_mean_is_linear_near_extremes(tmp_path):
+    u = np.random.default_rng(0).standard_normal((4000, 16))
+    for t in range(1, len(u)):
+        u[t] += 2 * np.cos(u[t - 1])
+    line(u).guard.fit("interpolant", steps={"mean": 150}, **SMALL).save(tmp_path / "model")
+    prior, phase = xguard.load(tmp_path / "model").prior, torch.zeros(1, 2)
+    history = torch.full((1, 1, 16), 0.5).index_fill(2, torch.tensor([15]), 6)
+    corrected = (prior.mean(history, phase) - prior.linear(history))[0].abs() > 1e-6
+    assert corrected.tolist() == [False] * 2 + [True] * 11 + [False] * 3
+
+
 def test_the_tilt_is_moment_matching(system):
     """D + V Aᵀ (R + A V Aᵀ)⁻¹ (y - A D), which one Krylov step reaches for one observation."""
     n, share, rng = system.points, 0.4, np.random.default_rng(0)

@@ -64,6 +64,26 @@ def test_burgers_forecasts_are_precise_and_know_their_error():
     assert 0.5 < (spread / error).median() < 2
 
 
+def test_navier_stokes_keeps_its_climate():
+    """Without its fading near extremes, the mean blows up within twenty steps."""
+    truth = xguard.datasets.navier_stokes(21, seed=2).vorticity
+    result = truth.guard.forecast(120, method=xguard.SDE(steps=1), members=8, seed=0)
+    assert abs(result).max() < 25
+    assert rms(result[:, 40:]) == pytest.approx(3, rel=0.12)
+
+
+def test_navier_stokes_forecasts_and_analyses_know_their_error():
+    truth = xguard.datasets.navier_stokes(4, seed=3).vorticity
+    options = {"method": xguard.SDE(steps=12), "members": 8, "seed": 0}
+    forecast = truth[:1].guard.forecast(3, **options).guard.verify(truth)
+    analysis = (
+        truth[:1].guard.assimilate(truth[1:, ::5, ::5], error=0.1, **options).guard.verify(truth)
+    )
+    assert forecast.vorticity_skill_persistence > 0.5
+    assert analysis.vorticity_rmse < 0.7 * forecast.vorticity_rmse
+    assert 0.6 < analysis.vorticity_spread_skill < 1.5
+
+
 def test_demo(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "xguard-demo.nc").write_text("the user's own")

@@ -16,7 +16,7 @@ from xguard.priors.descent import forgetting
 from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
 from xguard.priors.feed import Feed, spread
 from xguard.priors.follmer import InterpolantPrior
-from xguard.priors.frames import MEMORY_LIMIT, Frames
+from xguard.priors.frames import MEMORY_LIMIT, Frames, pieces
 from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.localisation import fit_covariance
 from xguard.priors.objectives import residual_error, rollout_errors
@@ -26,6 +26,8 @@ LONGEST_LEAD = 100
 SMALL_ERROR = 0.2  # of the climate's standard deviation; beyond it, errors begin to saturate
 LARGEST_WIDENING = 1.5
 STRETCH_CELLS = 2**18  # in all the draws that measure their size
+EXTREME_FRAMES = 0.03  # of the record
+LEAST_EXTREME = 3.0  # standard deviations
 WEIGHTS = (1.0, 0.75, 0.5, 0.25, 0.0)
 JUDGED_LEADS = 16
 # Its RMSE over the Gaussian's. Smaller gains are mostly a shift of the mean, which drifts.
@@ -128,6 +130,18 @@ def fit_loss(codec: Codec, base: GaussianPrior, feed: Feed) -> Covariance:
     optimism = _rms_by_variable(base, [losses(feed.held_out)]) / _rms_by_variable(base, [lost])
     covariance = fit_covariance(lost.cpu(), fold, feed.geometry).to(feed.device)
     return covariance.scaled(_everywhere(base, optimism))
+
+
+def limit_correction(prior: CorrectedPrior, feed: Feed) -> None:
+    """In a noisy system, the linear mean is a fair stand-in where the record has few examples."""
+    if prior.nearly_linear:
+        fields = (
+            part.unflatten(1, prior.geometry.active.shape)
+            for part in pieces(feed.training().values)
+        )
+        largest = torch.cat([part.abs().amax(2) for part in fields])
+        extremes = largest.quantile(1 - EXTREME_FRAMES, 0).clamp_min(LEAST_EXTREME)
+        prior.distrust_beyond(extremes.to(feed.device))
 
 
 def calibrate(prior: CorrectedPrior, feed: Feed, optimism: Tensor, denoiser_error: float) -> None:

@@ -18,6 +18,7 @@ from xguard.priors.learned import MeanCorrection, ResidualDenoiser, StateNetwork
 from xguard.priors.prior import Guide, Prior
 
 NEARLY_LINEAR = 0.5  # of the base's one-step RMSE that remains
+FADING, REACH = 0.2, 2  # of an extreme, and cells round it
 SPIN_UP = 200  # most steps that the networks get to turn a Gaussian start into their own
 
 
@@ -84,6 +85,8 @@ class CorrectedPrior(BuiltOnGaussian):
     ) -> None:
         super().__init__(base)
         self.architecture, self.band = architecture, Band(base.geometry.shape, coarse_shape)
+        self.extremes: Tensor = nn.Buffer(torch.empty(0), persistent=False)
+        self.surroundings: Tensor = nn.Buffer(torch.empty(0), persistent=False)
         self.correction = MeanCorrection(self._network(self.order, 1, 0, architecture.width))
 
     def _network(self, inputs: int, outputs: int, conditions: int, width: int) -> StateNetwork:
@@ -118,7 +121,27 @@ class CorrectedPrior(BuiltOnGaussian):
         """The frames that the residual's denoiser is given."""
 
     def mean(self, history: Tensor, phase: Tensor) -> Tensor:
-        return self.correction(history, self.base.dynamics(history), phase)
+        linear = self.base.dynamics(history)
+        mean = self.correction(history, linear, phase)
+        if not len(self.extremes):
+            return mean
+        # Among extremes that it has hardly seen, a network can feed on itself until it blows up.
+        sizes = history[:, -1].unflatten(1, (len(self.extremes), -1)).abs() / self.extremes[:, None]
+        near = sizes.amax(1)[:, self.surroundings].amax(2)
+        return torch.lerp(
+            mean, linear, ((near - 1) / FADING).clamp(0, 1).repeat(1, len(self.extremes))
+        )
+
+    def distrust_beyond(self, extremes: Tensor) -> None:
+        """Fade to the linear mean near any value larger than these (variables,)."""
+        self.extremes = extremes
+        spans = (
+            torch.arange(-REACH, REACH + 1) if size > 1 else torch.zeros(1).long()
+            for size in self.geometry.shape
+        )
+        self.surroundings = self.geometry.neighbours(torch.cartesian_prod(*spans)).to(
+            extremes.device
+        )
 
     def draw(
         self, history: Tensor, phase: Tensor, normal: Normal, guide: Guide | None = None

@@ -101,6 +101,7 @@ def describe(prior: Prior) -> Header:
     if isinstance(prior, CorrectedPrior):
         header |= {"architecture": asdict(prior.architecture), "coarse_shape": prior.band.coarse}
         header |= {"stretches": prior.stretches} if prior.stretches else {}
+        header |= {"extremes": prior.extremes.tolist()} if len(prior.extremes) else {}
     if isinstance(prior, DiffusionPrior):
         header["levels"] = prior.levels
     if isinstance(prior, InterpolantPrior):
@@ -142,6 +143,8 @@ def _corrected(header: Header, base: GaussianPrior) -> CorrectedPrior:
         prior = InterpolantPrior(*parts, Interpolant.from_terms(header["interpolant"]))
         prior.learned = header["learned"]
     prior.stretches = header.get("stretches", ())
+    if "extremes" in header:
+        prior.distrust_beyond(torch.tensor(header["extremes"]))
     return prior
 
 

@@ -140,6 +140,8 @@ def _corrected(base: GaussianPrior, feed: Feed, stages: Stages) -> CorrectedPrio
     if isinstance(prior, DiffusionPrior) and "joint" in stages.shares:
         calibration.measure_window(prior, feed)
         stages.train("joint", prior.joint, partial(joint_error, prior), feed, prior.window)
+    if stages.report["mean"]["weight"]:
+        calibration.limit_correction(prior, feed)
     calibration.calibrate(prior, feed, optimism, stages.report[name]["relative_error"])
     return prior
 
