@@ -13,6 +13,7 @@ from xguard.labels.gridded import Gridded
 from xguard.labels.record import GriddedRecord
 from xguard.model import Model
 from xguard.priors import calibration
+from xguard.priors.descent import descend
 from xguard.priors.feed import Feed
 from xguard.priors.follmer import InterpolantPrior
 from xguard.sampling.conditioning import Observed
@@ -163,6 +164,23 @@ def test_a_noisy_records_mean_is_linear_near_extremes(tmp_path):
     history = torch.full((1, 1, 16), 0.5).index_fill(2, torch.tensor([15]), 6)
     corrected = (prior.mean(history, phase) - prior.linear(history))[0].abs() > 1e-6
     assert corrected.tolist() == [False] * 2 + [True] * 11 + [False] * 3
+
+
+def test_a_rough_jacobian_does_not_throw_members_out(system):
+    covariance, rng = system.model().prior.covariance, torch.Generator().manual_seed(0)
+    seen = Measurement.of_elements(torch.tensor([3]), torch.ones(1, 8), torch.full((8,), 0.05))
+
+    def normal(count):
+        return torch.randn(500, count, generator=rng)
+
+    def rough(noisy, level):
+        return noisy / (1 + level**2) + 0.02 * level / math.hypot(1, level) * torch.sin(30 * noisy)
+
+    guide = Matheron(Observed(seen, covariance), normal)
+    draws = descend(
+        Interpolant().descent("ode"), torch.zeros(500, 8), covariance, rough, normal, guide
+    )
+    assert draws.abs().max() < 4
 
 
 def test_the_tilt_is_moment_matching(system):

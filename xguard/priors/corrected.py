@@ -126,7 +126,8 @@ class CorrectedPrior(BuiltOnGaussian):
         if not len(self.extremes):
             return mean
         # Among extremes that it has hardly seen, a network can feed on itself until it blows up.
-        sizes = history[:, -1].unflatten(1, (len(self.extremes), -1)).abs() / self.extremes[:, None]
+        sizes = torch.maximum(history[:, -1].abs(), mean.abs())
+        sizes = sizes.unflatten(1, (len(self.extremes), -1)) / self.extremes[:, None]
         near = sizes.amax(1)[:, self.surroundings].amax(2)
         return torch.lerp(
             mean, linear, ((near - 1) / FADING).clamp(0, 1).repeat(1, len(self.extremes))

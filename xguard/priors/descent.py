@@ -9,6 +9,7 @@ from torch import Tensor
 from xguard.priors.covariance import Covariance, Normal
 from xguard.priors.prior import Guide
 
+LARGEST_TILT = 3.0  # standard deviations of the draw that it moves
 LONGEST_RATIO = 2.7  # of two levels; over a longer step the trapezoid overshoots
 
 Descent = Sequence[tuple[float, float]]
@@ -50,7 +51,10 @@ def descend(
         return (guide(mean + stretch * residual, stretch**2 * share) - mean) / stretch
 
     residual, noise = about(0.0, 1.0), torch.zeros_like(mean)
-    before = None
+    before, deviation = (
+        None,
+        covariance.variance().sqrt().clamp_min(1e-12) if guide and descent else 1,
+    )
     for level, kept in descent:
         noise = kept * noise + math.sqrt(1 - kept**2) * covariance.sample(normal)
         noisy, share = residual + level * noise, level**2 / (1 + level**2)
@@ -66,7 +70,9 @@ def descend(
         before = level, share, excess
         if guide:
             tilt = guide.tilt(mean + stretch * estimate, stretch**2 * share, spread)
-            estimate = estimate + tilt / stretch
+            # Tweedie's formula multiplies a Jacobian's errors by level², so a large tilt is wrong.
+            size = (tilt.abs() / deviation).amax(1, keepdim=True) / math.sqrt(share)
+            estimate = estimate + tilt / stretch / (1 + (size / LARGEST_TILT) ** 4)
         residual = about(estimate, share)
         noise = (noisy - residual) / level
     return mean + stretch * residual
