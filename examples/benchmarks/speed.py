@@ -108,9 +108,10 @@ def streaming() -> None:
     with tempfile.TemporaryDirectory() as folder:
         short, long = (
             in_a_new_process(
-                "import resource, xguard; "
+                "import xguard; "
                 f"xguard.datasets.ks().guard.forecast({lead}, store={f'{folder}/{lead}'!r}); "
-                "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)"
+                # Linux's own count, since getrusage would give the parent's peak.
+                "print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) / 1024)"
             )
             for lead in (LEAD, 10 * LEAD)
         )
