@@ -14,6 +14,7 @@ RIDGES = tuple(10 ** (k / 2) for k in range(-10, 5))
 SHARED_RIDGE = 1e-3  # the stencil common to all cells has far more data, so far less ridge
 WEIGHT_LIMIT = 2**24
 LARGEST_GROWTH = 0.999
+DIED_OUT = 1e-7  # far less than one lasting mode would keep of a random start
 LONGEST_MEMORY = 1000
 
 
@@ -112,14 +113,17 @@ def _stencil(geometry: Geometry) -> Tensor:
 
 
 def _growth(dynamics: Autoregression, geometry: Geometry, steps: int = 200) -> float:
-    """The spectral radius, by power iteration."""
+    """The spectral radius, by power iteration; only roughly if it is well below one."""
     generator = torch.Generator().manual_seed(0)
     history, rate = torch.randn(1, dynamics.order, geometry.size, generator=generator), 0.0
+    history, left = history / history.norm(), 1.0
     for step in range(2 * steps):
         history = shifted(history, dynamics(history))
         size = max(float(history.norm()), 1e-30)
         history /= size
         rate += math.log(size) * (step >= steps)
+        if (left := left * size) < DIED_OUT:
+            return left ** (1 / (step + 1))
     return math.exp(rate / steps)
 
 

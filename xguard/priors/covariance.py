@@ -3,7 +3,10 @@
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+GROUP_VALUES = 2**21  # in the tiles of one product, so that they stay in a processor's cache
 
 Normal = Callable[[int], Tensor]
 """Returns fresh standard normal numbers, (members, count)."""
@@ -21,14 +24,25 @@ class Patches(nn.Module):
 
     def project(self, states: Tensor) -> Tensor:
         """Fᵀ v, from (batch, state) to (batch, columns)."""
-        local = states.T.contiguous()[self.index]
-        return (self.factor.mT @ local).flatten(0, 1).T
+        table = states.T.contiguous()
+        parts = [
+            self.factor[tiles].mT @ F.embedding(self.index[tiles], table)
+            for tiles in self._groups(len(states))
+        ]
+        return torch.cat(parts).flatten(0, 1).T
 
     def expand(self, coefficients: Tensor, size: int) -> Tensor:
         """F c, from (batch, columns) to (batch, size)."""
-        local = self.factor @ coefficients.T.unflatten(0, (len(self.factor), -1))
-        total = local.new_zeros(size, len(coefficients))
-        return total.index_add_(0, self.index.flatten(), local.flatten(0, 1)).T
+        total = coefficients.new_zeros(size, len(coefficients))
+        by_tile = coefficients.T.unflatten(0, (len(self.factor), -1))
+        for tiles in self._groups(len(coefficients)):
+            local = self.factor[tiles] @ by_tile[tiles]
+            total.index_add_(0, self.index[tiles].flatten(), local.flatten(0, 1))
+        return total.T
+
+    def _groups(self, batch: int) -> list[slice]:
+        most = max(1, GROUP_VALUES // max(1, batch * self.index.shape[1]))
+        return [slice(first, first + most) for first in range(0, len(self.index), most)]
 
     def scaled(self, factor: Tensor) -> "Patches":
         return Patches(self.index, self.factor * factor[self.index][..., None])

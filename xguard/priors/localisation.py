@@ -1,6 +1,8 @@
 """Estimate a non-stationary covariance from few samples, by tapering it with distance."""
 
 import math
+from collections.abc import Iterator
+from itertools import cycle, islice
 
 import torch
 from torch import Tensor
@@ -12,6 +14,9 @@ from xguard.priors.tiling import Tiling, tile
 
 DENSE_LIMIT = 2048  # state elements up to which the tapered covariance is kept whole
 LEVEL_LIMIT = 2**24  # values in one level of patches
+MOST_LEVELS = 5
+UNEXPLAINED = 0.002  # of the variance; less is not worth another level
+PROBE, CLUSTERS = 256, 4  # state elements on which a taper is judged, and groups of them
 NUGGETS = (1e-6, 1e-4, 1e-3, 1e-2, 0.1, 0.5)
 
 
@@ -25,7 +30,7 @@ def fit_covariance(
 ) -> Covariance:
     """The tapered second moment of `samples` (samples, state).
 
-    A large grid keeps the leading patterns of overlapping tiles, at up to three scales. A
+    A large grid keeps the leading patterns of overlapping tiles, at several scales. A
     `stationary` system is the same everywhere, so a small map of one needs no taper.
     """
     if stationary and min(geometry.shape) > 1 and geometry.size <= DENSE_LIMIT:
@@ -41,15 +46,31 @@ def fit_covariance(
         whole = Patches(inside[None], factor[None])
         return Covariance([whole], torch.zeros(geometry.size)).scaled(deviation)
 
+    if taper is None:  # scattered cells of a large grid cannot tell fine structure from noise
+        nugget = min(nugget, choose_taper(samples, fold, geometry, clustered=True)[1])
     remainder = samples[:: math.ceil(len(samples) / 1024)] / deviation.clamp_min(1e-7)
-    remainder *= math.sqrt((1 - nugget) / len(remainder))
-    levels: list[Patches] = []
-    while len(levels) < 3 and (not levels or length > 2 * geometry.spacing):
-        level, remainder = _leading_patterns(remainder, tile(geometry, length))
+    left, levels = (1 - nugget) * geometry.active.flatten(), []
+    for tiling in islice(_ever_finer(geometry, length), MOST_LEVELS):
+        # Overlapping tiles take more from the samples than they explain. That is smooth, and
+        # would otherwise end as white noise.
+        remainder *= left.sqrt() / torch.linalg.vector_norm(remainder, dim=0).clamp_min(1e-6)
+        level, remainder = _leading_patterns(remainder, tiling)
         levels.append(level)
-        length = min(length, geometry.extent) / 4
-    explained = Covariance(levels, torch.zeros(geometry.size)).variance()
-    return Covariance(levels, (1 - explained).clamp_min(nugget).sqrt()).scaled(deviation)
+        left = (left - Covariance([level], torch.zeros(geometry.size)).variance()).clamp_min(0)
+        if left.sum() < UNEXPLAINED * len(inside):
+            break
+    return Covariance(levels, (left + nugget).sqrt()).scaled(deviation)
+
+
+def _ever_finer(geometry: Geometry, length: float) -> Iterator[Tiling]:
+    """Every second tiling takes each variable apart, since many need more patterns than one."""
+    finest = 2 * geometry.spacing
+    for apart in cycle((False, True)):
+        tiling = tile(geometry, length)
+        yield tiling.by_variable(geometry.variables) if apart else tiling
+        if length <= finest:
+            return
+        length = max(min(length, geometry.extent) / 2, finest)
 
 
 def _averaged_over_shifts(samples: Tensor, geometry: Geometry) -> Covariance:
@@ -81,13 +102,21 @@ def _regularise(correlation: Tensor, distances: Tensor, length: float, nugget: f
     return tapered
 
 
-def choose_taper(samples: Tensor, fold: Tensor, geometry: Geometry) -> tuple[float, float]:
+def choose_taper(
+    samples: Tensor, fold: Tensor, geometry: Geometry, *, clustered: bool = False
+) -> tuple[float, float]:
     """The length, and the share of white noise, that make held-out folds most likely.
 
-    They are judged on a few hundred scattered state elements.
+    They are judged on a few hundred state elements, which are scattered or in a few clusters.
     """
     deviation = _deviation(samples, geometry)
-    probe = geometry.elements(geometry.some_cells(max(16, 256 // geometry.variables)))
+    count = max(16, PROBE // geometry.variables)
+    cells = geometry.some_cells(CLUSTERS if clustered else count)
+    if clustered:
+        away = (geometry.points[cells, None] - geometry.points).norm(dim=2)
+        away[:, ~geometry.active.any(0)] = math.inf
+        cells = away.argsort(stable=True)[:, : count // CLUSTERS].unique()
+    probe = geometry.elements(cells)
     probe = probe[deviation[probe] > 0]
     distances, values = _distances(geometry, probe), samples[:, probe].double() / deviation[probe]
     folds = [values[fold == k] for k in fold.unique()]

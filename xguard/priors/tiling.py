@@ -23,6 +23,10 @@ class Tiling:
     index: Tensor
     weight: Tensor
 
+    def by_variable(self, variables: int) -> "Tiling":
+        shape = variables * len(self.index), -1
+        return Tiling(self.index.view(shape), self.weight.reshape(shape))
+
 
 def tile(geometry: Geometry, length: float) -> Tiling:
     """Tiles over the domain whose taper has about this length scale, which may be infinite."""

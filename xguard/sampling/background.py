@@ -28,10 +28,11 @@ class Scale:
         rough = prior.covariance.scaled(math.sqrt(1 - self.share) * own)
         if not self.share:
             return rough
-        tiling, channels = candidate_tilings(prior.geometry)[self.length], prior.geometry.variables
-        index = tiling.index.view(channels * len(tiling.index), -1)
-        weight = tiling.weight.reshape(index.shape) * prior.geometry.active.flatten()[index]
-        smooth = Patches(index, math.sqrt(self.share) * weight[..., None])
+        tiling = candidate_tilings(prior.geometry)[self.length].by_variable(
+            prior.geometry.variables
+        )
+        weight = tiling.weight * prior.geometry.active.flatten()[tiling.index]
+        smooth = Patches(tiling.index, math.sqrt(self.share) * weight[..., None])
         return Covariance([*rough.patches, smooth], rough.nugget)
 
 

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from xguard.priors.covariance import Covariance, Normal, Patches
 from xguard.sampling.measurement import Measurement
@@ -36,7 +37,24 @@ class Observed:
         self.measurement, self.covariance = measurement.of_frame(0, covariance.size), covariance
 
     def __call__(self, values: Tensor) -> Tensor:
-        return self.measurement(self.spread(values))
+        if self.measurement.weights.ndim > 1:  # each member has its own A
+            return self.measurement(self.spread(values))
+        return self._product(values)
+
+    @cached_property
+    def _product(self) -> Callable[[Tensor], Tensor]:
+        """Through A F, so that it costs by the number of observations, and not of cells."""
+        seen, nugget = self.measurement, self.covariance.nugget
+        levels = []
+        for level in self.covariance.patches:
+            if tiles := list(_observed_tiles(seen, level)):
+                rows, factors = map(list, zip(*tiles, strict=True))
+                levels.append(Patches(pad_sequence(rows, True), pad_sequence(factors, True)))
+        tiled = Covariance(levels, nugget.new_zeros(len(seen)))
+        elements, columns = seen.columns.unique(return_inverse=True)
+        weights = seen.weights * nugget[seen.columns]
+        white = replace(seen, columns=columns, weights=weights, size=len(elements))
+        return lambda values: tiled(values.double()) + white(white.adjoint(values))
 
     def spread(self, values: Tensor) -> Tensor:
         """C Aᵀ v."""
