@@ -13,10 +13,10 @@ import xarray as xr
 
 from xguard.calls.job import Job
 from xguard.calls.store import Store, inputs_of
-from xguard.dispatch.division import Division, Segment
+from xguard.dispatch.division import Division
 from xguard.dispatch.graph import Graph, ensemble_graph
 from xguard.dispatch.progress import computed, current_client
-from xguard.dispatch.run import Common
+from xguard.dispatch.run import Common, Segment
 from xguard.dispatch.sink import Sink
 from xguard.labels.output import field_of
 from xguard.observations.quantities import Quantity
@@ -108,7 +108,7 @@ def _stored(
         (len(members), len(runs), sum(lengths), gridded.size), dtype=common.dtype, chunks=-1
     )
     skeleton, names = label(blank), [str(name) for name in gridded.variables]
-    identity = {
+    identity: dict[str, Any] = {
         "seed": job.options.seed,
         "model": job.weights.token,
         "method": repr(job.method),
@@ -120,7 +120,7 @@ def _stored(
     repeated = identity.items() <= earlier.items()
     # A run that resumes keeps its tasks, whatever the cluster is now.
     identity["chunks"] = earlier["chunks"] if repeated else asdict(division)
-    division = Division(**identity["chunks"])  # type: ignore[arg-type]
+    division = Division(**identity["chunks"])
     if store.holds(identity):
         details = {"store": f"{store.path} was already finished"}
         return Outcome(store.reopened(skeleton, names), details=details, judged=False)

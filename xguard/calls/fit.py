@@ -14,6 +14,7 @@ from torch import nn
 from xguard.arguments import chosen_seed, positive_number, whole_number
 from xguard.calls.latent import autoencoder_of
 from xguard.dispatch.devices import check_device, choose_device, full_precision
+from xguard.dispatch.heap import reusing_memory
 from xguard.dispatch.progress import training_bar
 from xguard.labels.axes import as_dataset, bounds_names, listed
 from xguard.labels.forcing import Forcing, split_names
@@ -128,7 +129,7 @@ def fit(
         device=choose_device(device),
         checkpoint=path,
     )
-    with training_bar() as progress, full_precision(plan.device):
+    with training_bar() as progress, reusing_memory(), full_precision(plan.device):
         prior, training = fit_learned(record, layout, plan, progress)
     model = Model(prior, record.signature(), training)
     print(model)
@@ -188,5 +189,6 @@ def default_model(gridded: Gridded, steps: np.ndarray, forcing: Forcing | None) 
 
 def _gaussian_model(record: GriddedRecord, layout: Layout, order: int | None) -> Model:
     blocks = affordable(record, range(len(record.blocks)))
-    prior = fit_gaussian(record.read(blocks), layout, order)
+    with reusing_memory():
+        prior = fit_gaussian(record.read(blocks), layout, order)
     return Model(prior, record.signature(), {})

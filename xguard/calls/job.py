@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,10 @@ import xarray as xr
 from xguard import catalogue
 from xguard.calls.methods import MethodLike, WindowMethod
 from xguard.calls.options import Options
-from xguard.calls.start import find_origin
+from xguard.calls.start import Start
 from xguard.calls.terms import Terms
 from xguard.dispatch.devices import Weights
-from xguard.dispatch.division import Segment
-from xguard.dispatch.run import Doubt, Origin, Readings, Run
+from xguard.dispatch.run import Doubt, Origin, Readings, Run, Segment
 from xguard.labels.axes import listed
 from xguard.labels.conventions import conforming
 from xguard.labels.forcing import Forcing
@@ -27,6 +26,8 @@ from xguard.priors.storage import digest
 from xguard.sampling.method import Method
 from xguard.sampling.sde import SDE
 from xguard.version import __version__
+
+MOST_UNREAD = 2**26  # values in the frames among which a task may look for its start
 
 
 class Job(Terms):
@@ -70,22 +71,12 @@ class Job(Terms):
 
         It begins at the latest of those, unless it is `resumed` from an origin at a step.
         """
-        gridded, prior, first = self.gridded, self.model.prior, int(period[0])
-        context = self.method.context(prior)
+        gridded, first = self.gridded, int(period[0])
         if resumed:
             origin, begin = resumed
             known_steps = usable[(usable >= begin) & (usable < first)]
         else:
-            origin, begin, known_steps = find_origin(
-                gridded,
-                usable,
-                trajectory,
-                first,
-                context=context,
-                memory=prior.memory,
-                domain=self.domain,
-                known_whole=self.options.lazy and self._continues_a_lazy_result,
-            )
+            origin, begin, known_steps = self._start(trajectory, usable, first)
         known_steps = np.concatenate([known_steps, np.intersect1d(usable, period)])
         known = np.empty((1, 0, gridded.size))
         if len(known_steps):
@@ -97,6 +88,27 @@ class Job(Terms):
         held = np.arange(begin - origin.frames.shape[1], begin)
         origin, phase = replace(origin, phase=self.phase(held, trajectory)[None]), phase[:, None]
         return origin, Run(steps, times, phase, first, known_steps, known, readings, background)
+
+    def _start(
+        self, trajectory: int, usable: np.ndarray, first: int
+    ) -> tuple[Origin, int, np.ndarray]:
+        """See `Start.find`. For a lazy result, frames are left for its tasks to read."""
+        gridded, prior = self.gridded, self.model.prior
+        context, read = self.method.context(prior), partial(gridded.states, trajectory=trajectory)
+        earlier = usable[(usable < first) & (usable >= first - prior.memory - context)]
+        start, nothing = Start(earlier, first, context, self.domain), np.empty(0, int)
+        if not (self.options.lazy and gridded.lazy):
+            return start.find(read)
+        if self._continues_a_lazy_result and start.latest is not None:  # which has no holes
+            return Origin(read(start.latest), cold=False), int(earlier[-1]) + 1, nothing
+        values = len(earlier) * gridded.size * gridded.ds.sizes.get(gridded.axes.member, 1)
+        # The paper's methods place their windows, and refuse holes, by what the frames hold.
+        if 0 < values <= MOST_UNREAD and not (
+            self.forcing or isinstance(self.method, WindowMethod)
+        ):
+            approach = partial(start.approach, gridded.clock)
+            return Origin(read(earlier), cold=False, approach=approach), first, nothing
+        return start.find(read)
 
     @property
     def _lazy_name(self) -> str:
@@ -179,6 +191,8 @@ class Job(Terms):
         )
 
     def _describe_start(self, origin: Origin, run: Run) -> str:
+        if origin.approach:
+            return "the grid's latest frames, which are read when the result is computed"
         if origin.cold and np.isnan(origin.frames).all():
             return "the prior"
         last = max([run.steps[0] - 1, *run.known_steps[run.known_steps < run.first]])

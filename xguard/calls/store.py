@@ -14,8 +14,7 @@ import numpy as np
 import xarray as xr
 from dask.base import is_dask_collection, tokenize
 
-from xguard.dispatch.division import Segment
-from xguard.dispatch.run import Common
+from xguard.dispatch.run import Common, Segment
 from xguard.labels.axes import listed
 
 MARK = "xguard_run"
@@ -94,9 +93,8 @@ class Store:
         self._tidy()
 
     def _tidy(self) -> None:
-        if (
-            self.unfinished.exists()
-        ):  # first, so that no progress outlives the frames, or the reverse
+        # Renamed first, so that no progress outlives the frames, or the reverse.
+        if self.unfinished.exists():
             self.unfinished.rename(self.workshop / uuid.uuid4().hex)
         if self.workshop.exists():
             shutil.rmtree(self.workshop)

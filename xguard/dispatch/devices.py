@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
+from xguard.dispatch.heap import reusing_memory
 from xguard.priors.prior import Prior
 
 CPU = torch.device("cpu")
+WORTH_THREADS = 2**14  # values in the frames of all members; threads only slow fewer down
 
 _all_cores = threading.Lock()
 
@@ -35,18 +37,33 @@ def choose_device(request: str | None) -> torch.device:
 
 
 @contextmanager
-def sampling_on(request: str | None, *, in_turn: bool = True) -> Iterator[torch.device]:
-    """Tasks take turns where each already spreads over the cores, or they share one card."""
-    device, threads = choose_device(request), torch.get_num_threads()
+def sampling_on(request: str | None, values: int | None = None) -> Iterator[torch.device]:
+    """For a task whose frames hold so many `values`, or for a helper, which waits for no turn.
+
+    Tasks take turns where torch has several threads, or they share one card.
+    """
+    device = choose_device(request)
     with ExitStack() as stack:
-        # The processes of a pool would each take every core. A cluster's are told their share.
-        if threads > 1 and multiprocessing.parent_process() and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(1)
-            stack.callback(torch.set_num_threads, threads)
-        if in_turn and (device.type != "cpu" or torch.get_num_threads() > 1):
-            stack.enter_context(_all_cores)
-        with full_precision(device), torch.inference_mode(False), torch.no_grad():
+        if values is not None:
+            stack.enter_context(_turn(device, values))
+        with reusing_memory(), full_precision(device), torch.inference_mode(False), torch.no_grad():
             yield device
+
+
+@contextmanager
+def _turn(device: torch.device, values: int) -> Iterator[None]:
+    with _all_cores:  # first, since a new thread inherits the count that another task has set
+        threads = torch.get_num_threads()
+        if threads > 1 or device.type != "cpu":
+            # The processes of a pool would each take every core. A cluster's are told their share.
+            pooled = multiprocessing.parent_process() and "OMP_NUM_THREADS" not in os.environ
+            torch.set_num_threads(1 if pooled or values < WORTH_THREADS else threads)
+            try:
+                yield
+            finally:
+                torch.set_num_threads(threads)
+            return
+    yield
 
 
 def where(device: torch.device, worker: Any) -> str:

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 from dask.array.core import normalize_chunks
 
-from xguard.dispatch.run import Origin, Run
+from xguard.dispatch.run import Segment
 from xguard.sampling.all_at_once import AllAtOnce
 from xguard.sampling.method import Method
 
@@ -15,8 +15,6 @@ BLOCK_VALUES = 2**24  # in the result of one task, unless the caller chooses
 MEMBER_VALUES = 2**21  # in the frames that a chunk of members samples at a time, likewise
 BATCH_VALUES = 2**13  # in one frame of a batch of trajectories; a CPU gains nothing from more
 LONGEST_BLOCK = 32  # frames; also the grain of the progress bar
-
-Segment = tuple[Origin, Run]
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,8 @@ def _batches(
 
     def course(i: int) -> object:
         segments = trajectories[i]
-        if method.couples or any(run.readings or run.known_steps.size for _, run in segments):
+        own = (origin.approach or run.readings or run.known_steps.size for origin, run in segments)
+        if method.couples or any(own):
             return i
         return [
             (

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import call
 from typing import Any
 
 import dask.array as da
@@ -10,10 +11,10 @@ from dask.array.core import normalize_chunks
 from dask.delayed import Delayed, delayed
 
 from xguard.dispatch.devices import Weights
-from xguard.dispatch.division import Division, Segment
-from xguard.dispatch.run import Common, Origin, Run
+from xguard.dispatch.division import Division
+from xguard.dispatch.run import Common, Origin, Run, Segment
 from xguard.dispatch.sink import Chain, Sink, store_block
-from xguard.dispatch.task import sample_block
+from xguard.dispatch.task import approached, sample_block
 from xguard.sampling.method import Method
 
 
@@ -45,44 +46,28 @@ def ensemble_graph(
     """
     prior_node = delayed(weights, name=f"xguard-prior-{weights.token}", traverse=False)
     shared, sink_node = (prior_node, _node(method), _node(common)), _node(sink)
-    graph, arrays = Graph(), [[[] for _ in division.batches] for _ in division.members]  # type: ignore[var-annotated]
+    graph = Graph()
+    arrays: list[list[list[Any]]] = [[[] for _ in division.batches] for _ in division.members]
     for b, batch in enumerate(division.batches):
-        segments = list(zip(*(trajectories[i] for i in batch), strict=True))
-        runs = [Run.together([run for _, run in own]) for own in segments]
-        blocks = [list(_blocks(run, method, division.frames)) for run in runs]
+        segments = zip(*(trajectories[i] for i in batch), strict=True)
+        stretches = [_Stretch(own, method, division.frames) for own in segments]
         for m, members in enumerate(division.members):
             keys = list(zip(*(streams[i][members] for i in batch), strict=True))
             keys_node, offset, states = _node(keys), 0, []
-            for own, run, its_blocks in zip(segments, runs, blocks, strict=True):
-                chain = Chain(members.start, batch[0], offset)
-                origins = [origin.of_members(members) for origin, _ in own]
-                done = sink.done(chain) if sink else 0
-                origin = Origin.together(origins, len(keys))
-                state = _node(origin)
-                if isinstance(origin.frames, da.Array):
-                    state = delayed(replace)(
-                        _node(replace(origin, frames=None)), frames=_whole(origin.frames)
-                    )
-                state = delayed(Sink.state)(sink_node, _node(chain)) if done else state
-                for block in (b for b in its_blocks if b.stop - run.first > done):
+            for stretch in stretches:
+                run, chain = stretch.run, Chain(members.start, batch[0], offset)
+                if done := sink.done(chain) if sink else 0:
+                    state = delayed(Sink.state)(sink_node, _node(chain))
+                else:
+                    state = stretch.start(shared, members, keys)
+                for block in (each for each in stretch.blocks if each.stop - run.first > done):
                     known = _whole(run.known_in(block.begin, block.frontier, members))
-                    arguments = (
-                        *shared,
-                        block.run,
-                        known,
-                        state,
-                        keys_node,
-                        block.resume,
-                        block.stop,
-                    )
+                    given = *shared, block.run, known, state, keys_node, block.resume, block.stop
                     if sink:
-                        task = delayed(store_block, pure=False, nout=2)
-                        state, receipt = task(
-                            sink_node, _node(chain), block.stop - run.first, *arguments
-                        )
+                        place = sink_node, _node(chain), block.stop - run.first
+                        state, receipt = delayed(store_block, pure=False, nout=2)(*place, *given)
                     else:
-                        task = delayed(sample_block, pure=False, nout=3)
-                        state, values, receipt = task(*arguments)
+                        state, values, receipt = delayed(sample_block, pure=False, nout=3)(*given)
                         shape = (len(keys), len(batch), block.count, weights.prior.geometry.size)
                         arrays[m][b].append([da.from_delayed(values, shape, common.dtype)])
                     graph.receipts.append(receipt)
@@ -92,6 +77,27 @@ def ensemble_graph(
     if not sink:
         graph.samples = da.block(arrays).rechunk({0: tuple(division.member_chunks)})
     return graph
+
+
+class _Stretch:
+    """The `segments` of a batch of trajectories as one run, in `blocks` that all members share."""
+
+    def __init__(self, segments: Sequence[Segment], method: Method, frames: int) -> None:
+        self.origins = [origin for origin, _ in segments]
+        self.run = Run.together([run for _, run in segments])
+        self.blocks = list(_blocks(self.run, method, frames))
+        first, self.approach = self.origins[0], None
+        if first.approach:
+            self.approach = delayed(call)(_node(first.approach), _whole(first.frames))
+
+    def start(self, shared: Sequence[Delayed], members: slice, keys: Sequence[Any]) -> Delayed:
+        if self.approach is not None:
+            return delayed(approached)(*shared, self.approach, _node(members), _node(keys))
+        origin = Origin.together([each.of_members(members) for each in self.origins], len(keys))
+        if isinstance(origin.frames, da.Array):
+            rest = _node(replace(origin, frames=None))
+            return delayed(replace)(rest, frames=_whole(origin.frames))
+        return _node(origin)
 
 
 @dataclass(frozen=True)

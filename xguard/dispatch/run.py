@@ -1,6 +1,6 @@
 """A run as plain arrays in the data's units: all that a task needs beside the prior."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -59,13 +59,16 @@ class Doubt:
 class Origin:
     """The frames (1 or members, frames, state) just before a run, and their phases, likewise.
 
-    If `cold`, the history is drawn from the prior, and ends in the one frame given.
+    If `cold`, the history is drawn from the prior, and ends in the one frame given. With an
+    `approach`, the frames are lazy and may have holes. It turns them into the true origin, and a
+    run from there that ends in the first step of this one.
     """
 
     frames: Any  # a dask array only if not `cold`
     cold: bool
     experience: Experience = field(default_factory=Experience)
     phase: np.ndarray = field(default_factory=lambda: np.empty((1, 0, 2)))
+    approach: Callable[[np.ndarray], "Segment"] | None = None
 
     def of_members(self, members: slice) -> "Origin":
         return replace(self, frames=_of_members(self.frames, members))
@@ -128,6 +131,9 @@ class Run:
             :, slice(*np.searchsorted(self.known_steps, [first, stop]))
         ]
         return known if known.size else np.empty(known.shape)
+
+
+Segment = tuple[Origin, Run]
 
 
 @dataclass(frozen=True)

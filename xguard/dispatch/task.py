@@ -11,7 +11,7 @@ from torch import Tensor
 from xguard.dispatch.devices import CPU, Weights, sampling_on, where
 from xguard.dispatch.helpers import ClusterCrew, current_worker
 from xguard.dispatch.measuring import measurement
-from xguard.dispatch.run import Common, Origin, Run
+from xguard.dispatch.run import Common, Origin, Run, Segment
 from xguard.priors.climatology import Climatology
 from xguard.priors.prior import Prior
 from xguard.sampling.background import Background
@@ -46,7 +46,7 @@ def sample_block(
         crew = ClusterCrew(weights, common.device, common.share, common.rivals)
     if isinstance(method, Filter):
         method = replace(method, crew=crew)
-    with sampling_on(common.device) as device:
+    with sampling_on(common.device, len(members) * weights.prior.geometry.size) as device:
         prior = weights.on(device)
         sound: list[Tensor] = []
 
@@ -82,8 +82,24 @@ def sample_block(
     block = np.empty((len(members), len(rows_out), prior.geometry.size), common.dtype)
     for column, row in enumerate(rows_out):
         block[:, column] = _decode(state.frames[column], run, row, common.climatology)
-    block = block.reshape(len(keys), -1, *block.shape[1:])
+    block = block.reshape(len(keys), len(keys[0]), *block.shape[1:])
     return replace(state, frames=state.frames[len(rows_out) :]), block, places
+
+
+def approached(
+    weights: Weights,
+    method: Method,
+    common: Common,
+    segment: Segment,
+    members: slice,
+    keys: Sequence[Sequence[int]],
+) -> Origin | State:
+    """What these `members` start from, after the `segment` that an `Origin.approach` gave."""
+    origin, run = segment[0].of_members(members), segment[1]
+    if (begin := int(run.steps[0])) == run.first:
+        return origin
+    known, run = run.known_in(begin, run.first, members), run.part(begin, run.first)
+    return sample_block(weights, method, common, run, known, origin, keys, begin, run.first)[0]
 
 
 def _blown_up(run: Run, resume: int, sound: Sequence[Tensor]) -> FloatingPointError:
