@@ -5,6 +5,8 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import dask
 import pytest
@@ -15,6 +17,7 @@ from systems import stations
 
 from xguard.cli import main
 from xguard.dispatch import progress
+from xguard.dispatch.helpers import WORTH_SENDING
 
 CHUNKS = {"realization": 5, "time": 3}
 
@@ -67,13 +70,28 @@ def test_the_members_of_an_analysis_are_propagated_on_other_workers(client, call
     assert_as_alone(result, calls["analysis"])
 
 
+@pytest.mark.parametrize(("seconds", "helped"), [(0, True), (1000, False)])
+def test_by_default_only_slow_work_is_sent(client, calls, seconds, helped):
+    def worth(seconds):
+        from xguard.dispatch import helpers
+
+        helpers.WORTH_SENDING = seconds
+
+    client.run(worth, seconds)
+    try:
+        with get_task_stream() as stream:
+            result = calls["analysis"]()
+    finally:
+        client.run(worth, WORTH_SENDING)
+    assert len(workers_of(stream, "help")) == 2 * 12 * helped
+    assert_as_alone(result, calls["analysis"])
+
+
 def test_progress_counts_the_blocks(client, calls, monkeypatch, tmp_path):
     counted = []
 
-    def bar(futures, name, total, **_):
-        for future in futures:
-            counted.append(total)
-            yield future
+    def bar(total, **_):
+        return nullcontext(SimpleNamespace(update=lambda: counted.append(total)))
 
     monkeypatch.setattr(progress, "tqdm", bar)
     result = calls["forecast"](chunks=CHUNKS, store=tmp_path / "out").compute()

@@ -20,6 +20,7 @@ from distributed import Client, LocalCluster
 from scipy import ndimage
 
 import xguard
+from xguard.dispatch.devices import sampling_on
 from xguard.priors.learned import StateNetwork
 from xguard.sampling.coupled import Coupled
 from xguard.sampling.method import State, Step
@@ -49,7 +50,7 @@ def forecast() -> None:
     prior, cpu, phase = xguard.load("ks").prior, torch.device("cpu"), torch.zeros(1, 2)
     start = prior.climatology.encode(torch.tensor(xguard.datasets.ks().u.values[-1:]), phase)
 
-    @torch.no_grad()
+    @sampling_on("cpu", MEMBERS * prior.geometry.size)
     def plain_loop() -> list[torch.Tensor]:
         state, method = State(start.expand(MEMBERS, 1, -1)), Coupled()
         for i in range(LEAD):
@@ -58,10 +59,10 @@ def forecast() -> None:
             )
         return [prior.climatology.decode(frame, phase).float() for frame in state.frames]
 
-    whole, plain = seconds(ks_forecast()), seconds(plain_loop)
-    print(
-        f"640 frames of KS: {whole / MEMBERS:.3f} s a member, on {torch.get_num_threads()} threads"
+    whole, plain = np.min(
+        [[seconds(f, 1) for f in (ks_forecast(), plain_loop)] for _ in range(4)], 0
     )
+    print(f"640 frames of KS: {whole / MEMBERS:.3f} s a member")
     print(f"through dask: {whole:.2f} s, {whole / plain - 1:+.0%} on a plain loop")
     guard = seconds(ks_forecast(2, method="guard"), 1) * LEAD / 2
     print(
@@ -82,7 +83,7 @@ def forecast() -> None:
 
 
 def workers() -> None:
-    truth = xguard.datasets.navier_stokes(5, seed=3).vorticity
+    truth = xguard.datasets.navier_stokes(7, seed=3).vorticity
     obs = truth[1:, ::6, ::6] + 0.1
     calls = {
         "KS forecast of 64 members": ks_forecast(members=64),
@@ -141,10 +142,8 @@ def large() -> None:
     began = time.perf_counter()
     analysis = record.guard.assimilate(obs, error=0.2, seed=0).t
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts in KiB
-    error, spread = (
-        (analysis.mean("realization") - later.t).std(),
-        analysis.std("realization").mean(),
-    )
+    error = ((analysis.mean("realization") - later.t) ** 2).mean() ** 0.5
+    spread = analysis.var("realization", ddof=1).mean() ** 0.5
     print(f"large analysis: {time.perf_counter() - began:.0f} s with its fit, peak {peak:.1f} GB")
     print(f"  RMSE {error:.2f}, spread {spread:.2f}, climate {later.t.std():.2f}")
 

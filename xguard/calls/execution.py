@@ -137,7 +137,7 @@ def _stored(
         skeleton[name].encoding["chunks"] = sizes + fields[name].shape
     store.begin(skeleton, names, identity)
     graph = build(division, Sink(store.unfinished, store.progress, fields, cases))
-    verdicts, receipts = computed(graph.receipts, _verdicts(graph))
+    _, verdicts, receipts = computed(graph.receipts, None, _verdicts(graph))
     store.finish()
     details = {"store": f"{store.path}{', resumed' * repeated}", **_devices(receipts)}
     return Outcome(store.reopened(skeleton, names), verdicts=_joined(verdicts), details=details)

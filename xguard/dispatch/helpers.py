@@ -12,6 +12,7 @@ from xguard.priors.prior import Prior
 from xguard.sampling.propagation import Crew, Means, shares
 
 WORTH_SENDING = 0.1  # seconds of work; sending it takes about a fifth of that
+TRIAL = 2  # members on which a new kind of work is first timed
 
 
 def current_worker() -> Any:
@@ -37,17 +38,25 @@ class ClusterCrew(Crew):
         threads = self.client.nthreads()
         self.others = [name for name, count in threads.items() if name != here or count > 1]
         self.hands = sum(threads.values()) // rivals
-        self.slow: set[type] = set()
+        self.slow: dict[type, bool] = {}
         self.places: set[str] = set()
 
     def __call__(self, prior: Prior, work: Means) -> Tensor:
-        members, began = len(work.history), time.perf_counter()
+        members = len(work.history)
         size = self.size or -(-members // max(1, self.hands))
-        if self.others and size < members and (self.size or type(work) in self.slow):
+        if not self.others or size >= members:
+            return super().__call__(prior, work)
+        if self.size or self.slow.get(type(work)):
             return self._shared(prior, work, size)
+        if type(work) in self.slow or members <= TRIAL:
+            return self._timed(prior, work)
+        trial = self._timed(prior, work.of(slice(0, TRIAL)))
+        return torch.cat([trial, self(prior, work.of(slice(TRIAL, members)))])
+
+    def _timed(self, prior: Prior, work: Means) -> Tensor:
+        began = time.perf_counter()
         frames = super().__call__(prior, work)
-        if time.perf_counter() - began > WORTH_SENDING:
-            self.slow.add(type(work))
+        self.slow[type(work)] = time.perf_counter() - began > WORTH_SENDING
         return frames
 
     def _shared(self, prior: Prior, work: Means, size: int) -> Tensor:

@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import dask
+import dask.array as da
+import numpy as np
+from dask.array.core import slices_from_chunks
 from dask.base import get_scheduler
 from tqdm import tqdm
 from tqdm.dask import TqdmCallback
@@ -27,26 +30,36 @@ def current_client() -> Any:
     return owner if hasattr(owner, "nthreads") else None
 
 
-def computed(receipts: list[Any], *results: Any) -> tuple[Any, ...]:
-    """The `results` and then the `receipts`, which the bar counts, from one computation.
+def computed(receipts: list[Any], samples: da.Array | None, *others: Any) -> tuple[Any, ...]:
+    """The `samples`, the `others` and the `receipts`, which the bar counts, from one computation.
 
-    An array must come first, since dask returns arrays and delayed values grouped by kind. It would
-    also optimise each kind apart, and so sample twice.
+    It is not optimised, since dask would do so for each kind of collection apart, and sample twice.
     """
     if (client := current_client()) is None:
         with TqdmCallback(desc="sampling", tqdm_class=tqdm, **_style()):
-            return dask.compute(*results, receipts, optimize_graph=False)
+            if samples is None:
+                return None, *dask.compute(*others, receipts, optimize_graph=False)
+            return dask.compute(samples, *others, receipts, optimize_graph=False)
     from distributed import as_completed
 
-    parts = [r if dask.is_dask_collection(r) else dask.delayed(r) for r in results]
-    futures = client.compute([*parts, *receipts], optimize_graph=False)
-    blocks = futures[len(parts) :]
+    # Blocks are fetched as they finish, so that no worker has to hold the whole.
+    whole, blocks, places = None, [], []
+    if samples is not None:
+        whole, places = np.empty(samples.shape, samples.dtype), slices_from_chunks(samples.chunks)
+        blocks = samples.to_delayed(optimize_graph=False).ravel().tolist()
+    parts = [*blocks, *receipts, dask.delayed([*others, receipts])]
+    *futures, rest = client.compute(parts, optimize_graph=False)
+    place_of = dict(zip(futures, places, strict=False))
     try:
-        for future in tqdm(as_completed(blocks), "sampling", len(blocks), **_style()):
-            future.result()
-        return *client.gather(futures[: len(parts)]), client.gather(blocks)
+        with tqdm(desc="sampling", total=len(receipts), **_style()) as bar:
+            for future, value in as_completed(futures, with_results=True):
+                if whole is not None and future in place_of:
+                    whole[place_of[future]] = value
+                else:
+                    bar.update()
+        return whole, *rest.result()
     finally:
-        client.cancel(futures)
+        client.cancel([*futures, rest])
 
 
 @contextmanager
