@@ -50,8 +50,8 @@ def execute(
 ) -> Outcome:
     """Each trajectory may have several `runs`, one after another."""
     gridded, options, chunks = job.gridded, job.options, job.options.chunks or {}
-    client = current_client()
-    workers = max(1, sum(client.nthreads().values())) if client else 1
+    threads = client.nthreads() if (client := current_client()) else {}
+    workers = max(1, sum(threads.values()))
     division = Division.of(job.method, runs, len(options.members), gridded.size, chunks, workers)
     common = Common(
         job.climatology,
@@ -67,7 +67,7 @@ def execute(
     )
     labels = np.repeat(gridded.trajectories, len(runs) // len(gridded.trajectories))
     streams = [[stream_key(name, member) for member in options.members] for name in labels]
-    build = partial(ensemble_graph, job.weights, job.method, common, runs, streams)
+    build = partial(ensemble_graph, job.weights, job.method, common, runs, streams, list(threads))
     if options.store:
         return _stored(job, options.store, runs, common, division, build, label)
     graph = build(division)

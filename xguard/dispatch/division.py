@@ -14,7 +14,7 @@ from xguard.sampling.method import Method
 BLOCK_VALUES = 2**24  # in the result of one task, unless the caller chooses
 MEMBER_VALUES = 2**21  # in the frames that a chunk of members samples at a time, likewise
 BATCH_VALUES = 2**13  # in one frame of a batch of trajectories; a CPU gains nothing from more
-LONGEST_BLOCK = 32  # frames; also the grain of the progress bar
+BLOCKS, BLOCK_FRAMES = 8, (32, 128)  # fewer tasks cost less, but the progress bar counts them
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class Division:
         workers: int,
     ) -> "Division":
         """`chunks` may size "realization", "trajectory" and "time"."""
-        held = size * min(method.stride, max(len(run.steps) for _, run in trajectories[0]))
+        longest = max(len(run.steps) for _, run in trajectories[0])
+        held = size * min(method.stride, longest)
         each = -(-members // max(1, workers // len(trajectories)))
         wanted = chunks.get("realization", min(each, max(1, MEMBER_VALUES // held)))
         member_chunks = normalize_chunks(wanted, (members,))[0]
@@ -49,8 +50,8 @@ class Division:
         most = chunks.get("trajectory", max(1, fitting))
         batches = _batches(trajectories, len(trajectories) if most == -1 else most, method)
         rows = edges[1] * max(map(len, batches))
-        frames = chunks.get("time", int(np.clip(BLOCK_VALUES // (rows * size), 1, LONGEST_BLOCK)))
-        longest = max(len(run.steps) for _, run in trajectories[0])
+        usual = int(np.clip(longest // BLOCKS, *BLOCK_FRAMES))
+        frames = chunks.get("time", min(usual, max(1, BLOCK_VALUES // (rows * size))))
         return cls(list(member_chunks), edges, batches, longest if frames == -1 else frames)
 
     @property

@@ -1,11 +1,13 @@
 """The dask graph of an ensemble: a chain of tasks through time for each chunk of members."""
 
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from operator import call
 from typing import Any
 
+import dask
 import dask.array as da
 from dask.array.core import normalize_chunks
 from dask.delayed import Delayed, delayed
@@ -37,16 +39,18 @@ def ensemble_graph(
     common: Common,
     trajectories: Sequence[Sequence[Segment]],
     streams: Sequence[Sequence[int]],
+    workers: Sequence[str],
     division: Division,
     sink: Sink | None = None,
 ) -> Graph:
     """Each trajectory is one or more segments of time. `streams` holds its members' noise keys.
 
-    With a `sink`, there are tasks only for the blocks that it lacks.
+    Chains begin on the cluster's `workers` in turn, since dask would put them all beside the
+    weights. With a `sink`, there are tasks only for the blocks that it lacks.
     """
     prior_node = delayed(weights, name=f"xguard-prior-{weights.token}", traverse=False)
     shared, sink_node = (prior_node, _node(method), _node(common)), _node(sink)
-    graph = Graph()
+    graph, homes = Graph(), cycle(workers)
     arrays: list[list[list[Any]]] = [[[] for _ in division.batches] for _ in division.members]
     for b, batch in enumerate(division.batches):
         segments = zip(*(trajectories[i] for i in batch), strict=True)
@@ -60,17 +64,19 @@ def ensemble_graph(
                     state = delayed(Sink.state)(sink_node, _node(chain))
                 else:
                     state = stretch.start(shared, members, keys)
+                home = {"workers": [next(homes)], "allow_other_workers": True} if workers else {}
                 for block in (each for each in stretch.blocks if each.stop - run.first > done):
                     known = _whole(run.known_in(block.begin, block.frontier, members))
                     given = *shared, block.run, known, state, keys_node, block.resume, block.stop
                     if sink:
                         place = sink_node, _node(chain), block.stop - run.first
-                        state, receipt = delayed(store_block, pure=False, nout=2)(*place, *given)
+                        state, receipt = _task(store_block, 2, home, *place, *given)
                     else:
-                        state, values, receipt = delayed(sample_block, pure=False, nout=3)(*given)
+                        state, values, receipt = _task(sample_block, 3, home, *given)
                         shape = (len(keys), len(batch), block.count, weights.prior.geometry.size)
                         arrays[m][b].append([da.from_delayed(values, shape, common.dtype)])
                     graph.receipts.append(receipt)
+                    home = {}
                 offset += int(run.steps[-1]) + 1 - run.first
                 states.append(state)
             graph.states.append(states)
@@ -130,6 +136,11 @@ def _blocks(run: Run, method: Method, frames: int) -> Iterator[_Block]:
         part = replace(part, readings=run.readings and run.readings.between(resume, frontier))
         yield _Block(_node(part), resume, frontier, stop, count)
         resume, first = frontier, stop
+
+
+def _task(function: Callable[..., Any], results: int, home: dict[str, Any], *given: Any) -> Delayed:
+    with dask.annotate(**home):
+        return delayed(function, pure=False, nout=results)(*given)
 
 
 def _whole(array: Any) -> Any:
