@@ -13,7 +13,7 @@ from torch import nn
 
 from xguard.arguments import chosen_seed, positive_number, whole_number
 from xguard.calls.latent import autoencoder_of
-from xguard.dispatch.devices import check_device, choose_device, full_precision
+from xguard.dispatch.devices import check_device, choose_device, precision
 from xguard.dispatch.heap import reusing_memory
 from xguard.dispatch.progress import training_bar
 from xguard.labels.axes import as_dataset, bounds_names, listed
@@ -129,7 +129,7 @@ def fit(
         device=choose_device(device),
         checkpoint=path,
     )
-    with training_bar() as progress, reusing_memory(), full_precision(plan.device):
+    with training_bar() as progress, reusing_memory(), precision(plan.device):
         prior, training = fit_learned(record, layout, plan, progress)
     model = Model(prior, record.signature(), training)
     print(model)

@@ -6,11 +6,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from xguard.dispatch.heap import reusing_memory
+from xguard.priors.corrected import CorrectedPrior
 from xguard.priors.prior import Prior
 
 CPU = torch.device("cpu")
@@ -37,7 +39,9 @@ def choose_device(request: str | None) -> torch.device:
 
 
 @contextmanager
-def sampling_on(request: str | None, values: int | None = None) -> Iterator[torch.device]:
+def sampling_on(
+    request: str | None, values: int | None = None, *, rough: bool = False
+) -> Iterator[torch.device]:
     """For a task whose frames hold so many `values`, or for a helper, which waits for no turn.
 
     Tasks take turns where torch has several threads, or they share one card.
@@ -46,7 +50,12 @@ def sampling_on(request: str | None, values: int | None = None) -> Iterator[torc
     with ExitStack() as stack:
         if values is not None:
             stack.enter_context(_turn(device, values))
-        with reusing_memory(), full_precision(device), torch.inference_mode(False), torch.no_grad():
+        with (
+            reusing_memory(),
+            precision(device, rough=rough),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
             yield device
 
 
@@ -71,11 +80,11 @@ def where(device: torch.device, worker: Any) -> str:
     return f"{device}{card}" + (f" of worker {worker.name}" if worker else "")
 
 
-def full_precision(device: torch.device) -> AbstractContextManager[object]:
-    """CUDA convolutions keep three digits by default, far fewer than a precise model needs."""
+def precision(device: torch.device, *, rough: bool = False) -> AbstractContextManager[object]:
+    """`rough` convolutions on CUDA keep three digits, far fewer than a precise model needs."""
     if device.type != "cuda":
         return nullcontext()
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=rough)
 
 
 class Weights:
@@ -85,6 +94,11 @@ class Weights:
         self.prior, self.token = prior, token
         self.scattered: Any = None  # a future for it, which helpers depend on
         self._copies: dict[torch.device, Prior] = {}
+
+    @cached_property
+    def rough(self) -> bool:
+        """Whether a step's noise dwarfs the third digit of what its networks add."""
+        return isinstance(self.prior, CorrectedPrior) and self.prior.nearly_linear
 
     def on(self, device: torch.device) -> Prior:
         if device.type == "cpu":

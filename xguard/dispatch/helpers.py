@@ -86,6 +86,6 @@ class _Whole:
 
 def _help(weights: Weights, request: str | None, share: _Whole) -> tuple[Tensor, str]:
     # Not in turn: the task that waits for this one may be the one whose turn it is.
-    with sampling_on(request) as device:
+    with sampling_on(request, rough=weights.rough) as device:
         frames = Crew()(weights.on(device), share.work.to(device))
         return frames.cpu(), where(device, current_worker())

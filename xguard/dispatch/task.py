@@ -16,6 +16,7 @@ from xguard.priors.climatology import Climatology
 from xguard.priors.prior import Prior
 from xguard.sampling.background import Background
 from xguard.sampling.filtering import Filter
+from xguard.sampling.halving import Halving
 from xguard.sampling.method import Method, State, Step
 from xguard.sampling.noise import Noise, Purpose
 from xguard.sampling.propagation import Crew
@@ -44,9 +45,11 @@ def sample_block(
     worker, crew = current_worker(), Crew()
     if worker and method.couples:
         crew = ClusterCrew(weights, common.device, common.share, common.rivals)
-    if isinstance(method, Filter):
-        method = replace(method, crew=crew)
-    with sampling_on(common.device, len(members) * weights.prior.geometry.size) as device:
+    sampler = replace(method, crew=crew) if isinstance(method, Filter) else Halving(method)
+    values = len(members) * weights.prior.geometry.size
+    with sampling_on(
+        common.device, values, rough=isinstance(method, Filter) and weights.rough
+    ) as device:
         prior = weights.on(device)
         sound: list[Tensor] = []
 
@@ -62,7 +65,7 @@ def sample_block(
             rows, noise = range(row, min(row + method.stride, len(run.steps))), noise_at(row)
             steps = [_step(run, i, common, prior, noise) for i in rows]
             try:
-                state = method.advance(prior, state, steps, noise)
+                state = sampler.advance(prior, state, steps, noise)
             except torch.linalg.LinAlgError as error:  # an overflow may reach a solver first
                 raise _blown_up(run, resume, [*sound, torch.tensor(False)]) from error
             # Looked at only after the block, since looking makes the host wait for a card.

@@ -31,7 +31,7 @@ class Means:
     phase: Tensor
 
     def of(self, rows: slice) -> "Means":
-        return replace(self, history=self.history[rows], phase=_of(self.phase, rows))
+        return replace(self, history=self.history[rows], phase=of_rows(self.phase, rows))
 
     def to(self, device: torch.device) -> "Means":
         """A copy, since a view would be sent with all the other members."""
@@ -58,7 +58,7 @@ class Draws(Means):
     centres: dict[Purpose, tuple[Normal, list[Tensor]]] = field(default_factory=dict)
 
     def of(self, rows: slice) -> "Draws":
-        part = replace(self, history=self.history[rows], phase=_of(self.phase, rows))
+        part = replace(self, history=self.history[rows], phase=of_rows(self.phase, rows))
         if self.seen and len(self.seen.values) > 1:
             seen = replace(self.seen, values=self.seen.values[rows])
             part = replace(part, seen=seen, observed=None)
@@ -96,7 +96,7 @@ class Draws(Means):
         return normal
 
 
-def _of(values: Tensor, rows: slice) -> Tensor:
+def of_rows(values: Tensor, rows: slice) -> Tensor:
     return values if len(values) == 1 else values[rows]
 
 
