@@ -18,7 +18,7 @@ LAYERS = [
     {"labels"},
     {"sampling"},
     {"priors"},
-    {"version", "download", "arguments"},
+    {"version", "download", "files", "arguments"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 FORBIDDEN = {

@@ -13,8 +13,9 @@ from xguard.priors.covariance import Covariance
 from xguard.sampling import companion, inflation, tuning
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.experience import Experience
-from xguard.sampling.inflation import Inflation, Innovations, relaxed, survivors
+from xguard.sampling.inflation import Inflation, Innovations, relaxed
 from xguard.sampling.measurement import Measurement
+from xguard.sampling.recovery import survivors
 
 
 def sparse_case(system, frames=40):

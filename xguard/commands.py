@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,6 +16,7 @@ import xarray as xr
 import xguard
 from xguard.calls.store import MARK, Store
 from xguard.dispatch.devices import choose_device, where
+from xguard.files import replacing
 from xguard.labels.axes import find_axes, listed
 
 LOCAL_SCHEDULERS = ("threads", "processes", "synchronous")
@@ -204,9 +204,5 @@ def _sample(
 
 
 def _write_netcdf(ds: xr.Dataset, output: Path) -> None:
-    unfinished = output.with_name(f".{output.name}.{uuid.uuid4().hex}.part")
-    try:
-        ds.to_netcdf(unfinished, engine="netcdf4")
-        unfinished.replace(output)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with replacing(output) as draft:
+        ds.to_netcdf(draft, engine="netcdf4")

@@ -1,5 +1,6 @@
 """An ensemble that is to be verified, as one row of frames, whether or not it holds hindcasts."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -42,8 +43,13 @@ class Judged:
         self.cases = _cases(ds)
         time = find(self.cases[0], "time") or "time"
         (self.dim,) = self.cases[0][time].dims
-        along = {"data_vars": "minimal", "coords": "minimal", "compat": "override", "join": "exact"}
-        self.frames = xr.concat(self.cases, self.dim, **along) if self.cases[1:] else self.cases[0]  # type: ignore[call-overload]
+        along: dict[str, Any] = {
+            "data_vars": "minimal",
+            "coords": "minimal",
+            "compat": "override",
+            "join": "exact",
+        }
+        self.frames = xr.concat(self.cases, self.dim, **along) if self.cases[1:] else self.cases[0]
 
         times = self.frames[time].values
         first = self.frames.isel({"realization": [0], self.dim: [times.argmin()]})
@@ -105,9 +111,9 @@ class Judged:
         dated = bool(self.gridded.clock.calendar)
         if self.model is None or dated != bool(self.model.signature.calendar):
             return None
-        read = str if dated else float
+        read: Callable[[str], Any] = str if dated else float
         first, last = map(read, self.model.signature.period)
-        return np.array([first <= read(self.gridded.clock.text(s)) <= last for s in self.steps])  # type: ignore[operator]
+        return np.array([first <= read(self.gridded.clock.text(s)) <= last for s in self.steps])
 
 
 def _cases(ds: xr.Dataset) -> list[xr.Dataset]:

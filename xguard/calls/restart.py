@@ -1,7 +1,5 @@
 """The NetCDF file through which one call of `assimilate` continues another."""
 
-import os
-import uuid
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +14,7 @@ from xguard.calls.job import Job
 from xguard.calls.options import Chunks, Options
 from xguard.calls.window import Window
 from xguard.dispatch.run import Origin
+from xguard.files import replacing
 from xguard.labels.axes import listed
 from xguard.labels.clock import TOLERANCE
 from xguard.labels.gridded import Gridded
@@ -184,7 +183,6 @@ def _sites(group: xr.Dataset) -> pd.DataFrame:
 def write_restart(
     path: Path, job: Job, states: Sequence[State], last: int, learned: Learned
 ) -> None:
-    """Write atomically: `path` holds either the old restart or all of the new."""
     groups = {
         "/": _latest_frames(job, states, last),
         "/shared_errors": _table(
@@ -196,15 +194,9 @@ def write_restart(
     for i, state in enumerate(states):
         arrays = state.experience.to_arrays().items()
         groups[f"/filter_{i}"] = xr.Dataset({k: (_dims(k, v.ndim), v) for k, v in arrays})
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
-    try:
+    with replacing(path) as draft:
         for name, group in groups.items():
-            group.to_netcdf(partial, "w" if name == "/" else "a", group=name, engine="netcdf4")
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+            group.to_netcdf(draft, "w" if name == "/" else "a", group=name, engine="netcdf4")
 
 
 def _latest_frames(job: Job, states: Sequence[State], last: int) -> xr.Dataset:

@@ -62,8 +62,13 @@ def verify(
     if grid is not None and not isinstance(error, xr.DataArray):
         pairs = grid_pairs(judged, grid, error, regions)
     else:
-        options = {"error": error, "match": match, "good_flags": good_flags, "qc": qc}
-        pairs, details = station_pairs(judged, reference, bias, regions, **options)  # type: ignore[arg-type]
+        options: dict[str, Any] = {
+            "error": error,
+            "match": match,
+            "good_flags": good_flags,
+            "qc": qc,
+        }
+        pairs, details = station_pairs(judged, reference, bias, regions, **options)
     return reported("verify", judged, pairs, details, by, thresholds, interval)
 
 

@@ -1,7 +1,6 @@
 """What the simulators share: sizes, the cache of long runs, and labels."""
 
 import hashlib
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ import pooch
 import xarray as xr
 
 from xguard.arguments import whole_number
+from xguard.files import replacing
 from xguard.version import __version__
 
 CACHED_VALUES = 2**22  # in a run, from which reading it is worth the disk
@@ -33,11 +33,9 @@ def cached(name: str, start: np.ndarray, frames: int, run: Callable[[], np.ndarr
     with suppress(Exception), np.load(path) as file:  # absent or damaged: the archive has a CRC
         return file["u"]
     values = run().astype(np.float32)
-    with suppress(OSError):  # a full or read-only home costs only time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            np.savez(partial := Path(folder) / path.name, u=values)
-            partial.replace(path)
+    # A full or read-only home costs only time.
+    with suppress(OSError), replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, u=values)
     return values
 
 

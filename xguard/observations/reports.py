@@ -13,38 +13,29 @@ from xguard.labels.gridded import Gridded
 from xguard.labels.variables import ground_height
 from xguard.observations.amounts import Amount
 from xguard.observations.argo import best_estimates
-from xguard.observations.errors import Error, given_for, require_positive, standard_error
+from xguard.observations.columns import as_rows, columns_of
+from xguard.observations.errors import Error, given_for, standard_error
 from xguard.observations.flags import GoodFlags, passes, require_flags
-from xguard.observations.footprint import CORNER, PLACE, SIZES, boxes
+from xguard.observations.footprint import PLACE, SIZES
 from xguard.observations.layouts import SIDES
-from xguard.observations.pairing import EXTREMES, pair_all
-from xguard.observations.placing import layers, placed, trajectories
+from xguard.observations.pairing import pair_all
 from xguard.observations.quantities import Quantity
 from xguard.observations.reading import flatten
 from xguard.observations.roles import vertical_variable
-from xguard.observations.tally import Status
 from xguard.observations.timing import (
-    BLOCK,
     labelled_steps,
-    lengths,
     require_same_kind,
     spans_time,
     steps_within,
-    timings,
     with_intervals,
 )
 
 SITE = ["quantity", *PLACE, "layer", *SIZES, "duration", "station"]
-TYPES = {
-    **dict.fromkeys([*PLACE, "layer", *SIZES, *CORNER, "duration", "value", "error"], np.float64),
-    **dict.fromkeys(["offset", "level", "altitude"], np.float32),
-    **{"step": np.int64, "trajectory": np.int32, "status": np.int8},
-}
 
 
 @dataclass(frozen=True)
 class Reports:
-    """`rows` has the columns of SITE and TYPES, and is labelled by position in the `tables`.
+    """`rows` has the columns SITE and `columns.TYPES`, and is labelled by place in the `tables`.
 
     `variable` is the number among `quantities` of the name `quantity`. `error` is NaN if not given.
     `on_grid` marks values from a field on the grid's own dimensions, which belong to no station.
@@ -103,7 +94,7 @@ def gather(
             )
             if (spans_time(part[name]) or amount.observed_sum) and not alike:
                 table = with_intervals(table, name, gridded)
-            own = _columns(gridded, quantity, table, name, amount, own_error=given is None)
+            own = columns_of(gridded, quantity, table, name, amount, own_error=given is None)
             own |= {"variable": np.int16(known.index(quantity)), "on_grid": np.bool_(on_grid)}
             own["source"] = np.int16(len(columns))
             columns.append(own)
@@ -114,7 +105,7 @@ def gather(
     labelled = np.unique(np.concatenate(steps))
     labelled = labelled[np.isfinite(labelled)].astype(int)
     labels = sources[0][0]["time"].values.ravel() if sources else None
-    rows = _joined(columns, [str(quantity.name) for quantity in known])
+    rows = as_rows(columns, [str(quantity.name) for quantity in known])
     return Reports(rows, known, list(dict.fromkeys(pairing)), labelled, labels, tables)
 
 
@@ -161,99 +152,6 @@ def _table(
     return table
 
 
-def _columns(
-    gridded: Gridded,
-    quantity: Quantity,
-    table: xr.Dataset,
-    name: Hashable,
-    amount: Amount,
-    *,
-    own_error: bool,
-) -> dict[str, Any]:
-    """A column that is the same in all rows may be a scalar."""
-    count, columns = table.sizes["obs"], dict[str, np.ndarray]()
-    require_positive(table["_error"].values, name, count)
-    for start in range(0, max(count, 1), BLOCK):
-        rows = slice(start, start + BLOCK)
-        block = _block(gridded, quantity, table.isel(obs=rows), name, amount, own_error)
-        for key, values in block.items():
-            values = np.asarray(values).astype(TYPES[key])
-            if values.ndim and (key in columns or values.any()):
-                columns.setdefault(key, np.zeros(count, TYPES[key]))[rows] = values
-    for key in set(TYPES) - set(columns):
-        constant = np.ndim(block[key]) == 0 and block[key] != 0
-        columns[key] = np.array(block[key], TYPES[key]) if constant else np.zeros((), np.int8)
-    columns["value"] = np.broadcast_to(columns["value"], count).astype(float, copy=False)
-    if "station" in table.variables:
-        codes, names = pd.factorize(table["station"].values)
-        text = pd.Index(
-            [*(str(n).removesuffix(".0") if isinstance(n, float) else str(n) for n in names), ""]
-        )
-        columns["station"] = pd.Categorical(text).take(codes % len(text))
-    return columns
-
-
-def _block(
-    gridded: Gridded,
-    quantity: Quantity,
-    table: xr.Dataset,
-    name: Hashable,
-    amount: Amount,
-    own_error: bool,
-) -> dict[str, np.ndarray | float]:
-    variable = gridded.variables[quantity.first_variable]
-    timing = timings(gridded, variable, table, name)
-    table, index, located = placed(table, gridded)
-    area, vertical = boxes(table, name, gridded.grid), layers(table, gridded, quantity)
-    _require_supported(quantity, table[name], timing["duration"], area)
-    trajectory = trajectories(table, gridded)
-
-    status = np.zeros(table.sizes["obs"], np.int8)
-    for fault, reason in (
-        (~table["_good"].values, Status.FLAGGED),
-        (np.isnan(index[:, 0] + vertical["layer"]), Status.OFF_THE_GRID),
-        (np.isnan(trajectory), Status.OF_ANOTHER_TRAJECTORY),
-        (~located, Status.WITHOUT_A_POSITION),
-        (np.isnan(timing["step"]), Status.ON_A_DAY_THAT_THE_CALENDAR_LACKS),
-        (pd.isna(table["time"].values), Status.WITHOUT_A_TIME),
-    ):
-        status[np.broadcast_to(fault, status.shape)] = reason
-    timing["step"] = np.nan_to_num(timing["step"])
-    factor: np.ndarray | float = amount.factor
-    if amount.observed_sum or amount.grid_sum:
-        factor = amount.factors(
-            lengths(table, name), gridded.clock.seconds(timing["step"].astype(int))
-        )
-    return {
-        **timing,
-        **area,
-        **vertical,
-        "trajectory": np.nan_to_num(trajectory),
-        "row": index[:, 0],
-        "column": index[:, 1] if index.shape[1] == 2 else 0.0,
-        "altitude": table["_altitude"].values if "_altitude" in table else np.nan,
-        "value": table[name].values.astype(float) * factor + amount.offset,
-        "error": table["_error"].values * (factor if own_error else 1.0),
-        "status": status,
-    }
-
-
-def _require_supported(
-    quantity: Quantity, values: xr.DataArray, duration: np.ndarray, area: Mapping[str, np.ndarray]
-) -> None:
-    if quantity.function and np.any([duration, *(area[size] for size in SIZES)]):
-        raise ValueError(
-            f"The observed {values.name!r} is a mean over several steps or cells, and an operator "
-            "takes one place and step. Give its values at points, or means of the grid's own "
-            "variables."
-        )
-    if (method := time_method(values.attrs)) in EXTREMES and duration.any():
-        raise ValueError(
-            f"The observed {values.name!r} is a {method} over several of the grid's steps, and "
-            f"only means and sums can be. Resample the grid to its {method} over those intervals."
-        )
-
-
 def _covered_steps(columns: Mapping[str, np.ndarray]) -> np.ndarray:
     """The first and last steps of the means over several."""
     if not np.any(columns["duration"]):
@@ -263,28 +161,3 @@ def _covered_steps(columns: Mapping[str, np.ndarray]) -> np.ndarray:
     )
     long = duration > 0
     return np.unique(steps_within(step[long] + offset[long], duration[long]))
-
-
-def _joined(parts: list[dict[str, np.ndarray]], names: list[str]) -> pd.DataFrame:
-    """Columns that hold nothing take one byte for each row."""
-    counts = [len(part["value"]) for part in parts]
-    columns = {}
-    for key in [*TYPES, "variable", "on_grid", "source"]:
-        pieces = [np.broadcast_to(part.pop(key), n) for part, n in zip(parts, counts, strict=True)]
-        empty = np.empty(0, {"on_grid": bool, "value": float, "error": float}.get(key, np.int8))
-        columns[key] = (
-            pieces[0]
-            if len(pieces) == 1 and pieces[0].strides[0]
-            else np.concatenate([empty, *pieces])
-        )
-    columns["step"] = columns["step"].astype(np.int64, copy=False)
-    anonymous = pd.Categorical([""])
-    stations = [
-        p.get("station", anonymous.take(np.zeros(n, np.int8)))
-        for p, n in zip(parts, counts, strict=True)
-    ]
-    columns["station"] = pd.api.types.union_categoricals(
-        [anonymous[:0], *stations], sort_categories=True
-    )
-    columns["quantity"] = pd.Categorical(names).take(columns["variable"])
-    return pd.DataFrame(columns, copy=False)

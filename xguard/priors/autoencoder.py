@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from xguard.arguments import whole_number
 from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.network import Network
 
@@ -27,9 +28,7 @@ class Latent:
 
     def __post_init__(self) -> None:
         for name, least in (("factor", 2), ("channels", 1), ("width", 2), ("depth", 1)):
-            value = getattr(self, name)
-            if not isinstance(value, int) or value < least:
-                raise ValueError(f"{name}={value!r}: give a whole number of at least {least}.")
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
 
 
 class Codec(nn.Module, ABC):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from xguard.arguments import whole_number
 from xguard.priors.autoregression import shifted
 from xguard.priors.band import Band
 from xguard.priors.covariance import Covariance, Normal
@@ -36,9 +37,7 @@ class Architecture:
 
     def __post_init__(self) -> None:
         for name, least in (("width", 2), ("depth", 1), ("window", 2)):
-            value = getattr(self, name)
-            if not isinstance(value, int) or value < least:
-                raise ValueError(f"{name}={value!r}: give a whole number of at least {least}.")
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
 
 
 class BuiltOnGaussian(Prior):

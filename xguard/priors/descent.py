@@ -51,10 +51,8 @@ def descend(
         return (guide(mean + stretch * residual, stretch**2 * share) - mean) / stretch
 
     residual, noise = about(0.0, 1.0), torch.zeros_like(mean)
-    before, deviation = (
-        None,
-        covariance.variance().sqrt().clamp_min(1e-12) if guide and descent else 1,
-    )
+    before = None
+    deviation = covariance.variance().sqrt().clamp_min(1e-12) if guide and descent else 1
     for level, kept in descent:
         noise = kept * noise + math.sqrt(1 - kept**2) * covariance.sample(normal)
         noisy, share = residual + level * noise, level**2 / (1 + level**2)

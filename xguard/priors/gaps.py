@@ -12,6 +12,7 @@ from torch import Tensor
 from xguard.priors.covariance import Covariance
 from xguard.priors.frames import Frames, pieces
 from xguard.priors.geometry import Geometry
+from xguard.priors.krylov import conjugate_gradients
 from xguard.priors.localisation import DENSE_LIMIT, choose_taper, fit_covariance
 
 ROUNDS = 16  # fewer leave a smooth field too rough, and its ensemble too wide
@@ -70,14 +71,11 @@ class Filler:
         """Matheron's rule, solved for all frames at once."""
         draws = self.covariance.sample(lambda n: torch.randn(len(values), n, generator=generator))
         seen = ~holes & self.geometry.active.flatten()
-        weights, residual = torch.zeros_like(values), (values - draws) * seen
-        direction, size = residual, residual.square().sum(1, keepdim=True)
-        for _ in range(ITERATIONS):
-            image = self.covariance(direction) * seen + SOFTNESS * direction
-            length = size / (direction * image).sum(1, keepdim=True).clamp_min(1e-30)
-            weights, residual = weights + length * direction, residual - length * image
-            previous, size = size, residual.square().sum(1, keepdim=True)
-            direction = residual + size / previous.clamp_min(1e-30) * direction
+
+        def product(weights: Tensor) -> Tensor:
+            return self.covariance(weights) * seen + SOFTNESS * weights
+
+        weights = conjugate_gradients(product, torch.clone, (values - draws) * seen, ITERATIONS)
         return draws + self.covariance(weights)
 
 

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import uuid
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import asdict
@@ -15,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from xguard.files import replacing
 from xguard.priors.autoencoder import Autoencoder, Borrowed, Codec, Latent, UsersAutoencoder
 from xguard.priors.autoregression import Autoregression
 from xguard.priors.climatology import Climatology
@@ -43,7 +42,6 @@ def digest(header: Header, tensors: Mapping[str, Tensor]) -> str:
 
 
 def write(path: Path, form: str, header: Header, tensors: Mapping[str, Tensor]) -> None:
-    """Write atomically: `path` holds either its old contents or all of the new."""
     envelope = {
         "format": form,
         "version": VERSIONS[form],
@@ -52,16 +50,8 @@ def write(path: Path, form: str, header: Header, tensors: Mapping[str, Tensor]) 
     }
     copies = {name: t.detach().cpu().contiguous().clone() for name, t in tensors.items()}
     contents = safetensors.torch.save(copies, {"xguard": json.dumps(envelope, sort_keys=True)})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
-    try:
-        with partial.open("wb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as draft:
+        draft.write_bytes(contents)
 
 
 def read(path: Path, form: str) -> tuple[Header, dict[str, Tensor]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import torch
@@ -10,13 +10,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from xguard.priors.covariance import Covariance, Normal, Patches
+from xguard.priors.krylov import conjugate_gradients
 from xguard.sampling.measurement import Measurement
 
 DIRECT_LIMIT = 3000  # observations in a frame up to which their covariance is formed and factored
 BLOCK = 512  # beyond that, observations in one block of the preconditioner
 JITTER = 1e-9  # of the diagonal, so that near-perfect neighbouring observations still factor
-TOLERANCE = 1e-3
-MOST_ITERATIONS = 1000
 
 
 class Term(Protocol):
@@ -85,16 +84,12 @@ class Observed:
         """(R + share A C Aᵀ)⁻¹ times each row of `misfit`, without factoring for each share."""
         if misfit.shape[1] <= DIRECT_LIMIT:
             return self._divide(share, misfit.double())
-
-        def precondition(values: Tensor) -> Tensor:
-            pairs = zip(self.blocks, values.split(BLOCK, 1), strict=True)
-            return torch.cat([block._divide(share, part) for block, part in pairs], 1)
-
+        precondition = _by_block([partial(block._divide, share) for block in self.blocks])
         return conjugate_gradients(product([(share, self)]), precondition, misfit.double())
 
     def _divide(self, share: float, values: Tensor) -> Tensor:
         if share == 1:
-            return torch.cholesky_solve(values.T, self.root).T
+            return _divided(self.root, values)
         signal, basis = self.spectrum
         return values @ basis / (1 - (1 - share) * signal) @ basis.T
 
@@ -199,50 +194,20 @@ def preconditioner(terms: Terms) -> Callable[[Tensor], Tensor]:
     if count <= DIRECT_LIMIT:
         alone = len(terms) == 1 and weight == 1
         root = first.root if alone and isinstance(first, Observed) else cholesky(terms)
-        return lambda values: torch.cholesky_solve(values.T, root).T
+        return partial(_divided, root)
 
     local = [(w, term) for w, term in terms if isinstance(term, Observed)]
-    roots = [
-        cholesky([(w, term.blocks[k]) for w, term in local]) for k in range(len(local[0][1].blocks))
-    ]
+    blocks = zip(*([(w, block) for block in term.blocks] for w, term in local), strict=True)
+    return _by_block([partial(_divided, cholesky(own)) for own in blocks])
 
+
+def _divided(root: Tensor, values: Tensor) -> Tensor:
+    return torch.cholesky_solve(values.T, root).T
+
+
+def _by_block(solvers: Sequence[Callable[[Tensor], Tensor]]) -> Callable[[Tensor], Tensor]:
     def precondition(values: Tensor) -> Tensor:
-        pairs = zip(values.T.split(BLOCK), roots, strict=True)
-        return torch.cat([torch.cholesky_solve(*pair) for pair in pairs]).T
+        pairs = zip(solvers, values.split(BLOCK, 1), strict=True)
+        return torch.cat([solver(part) for solver, part in pairs], 1)
 
     return precondition
-
-
-def conjugate_gradients(
-    product: Callable[[Tensor], Tensor],
-    precondition: Callable[[Tensor], Tensor],
-    target: Tensor,
-    steps: int | None = None,
-) -> Tensor:
-    """Solve for each row of `target`, or get as near as so many `steps` do.
-
-    A row stops on its own, so no row affects another.
-    """
-
-    def dot(a: Tensor, b: Tensor) -> Tensor:
-        return (a * b).sum(1, keepdim=True)
-
-    solution, residual = torch.zeros_like(target), target
-    direction = precondition(residual)
-    size = first_size = dot(residual, direction)
-    for _ in range(steps or MOST_ITERATIONS):
-        unfinished = size > TOLERANCE**2 * first_size
-        if not bool(unfinished.any()):
-            return solution
-        image = product(direction)
-        length = torch.where(unfinished, size / dot(direction, image), 0)
-        solution, residual = solution + length * direction, residual - length * image
-        descent = precondition(residual)
-        previous, size = size, dot(residual, descent)
-        direction = descent + torch.where(unfinished, size / previous, 0) * direction
-    if not steps and bool((size > 0.03**2 * first_size).any()):
-        raise FloatingPointError(
-            f"The update from {target.shape[1]} observations of one frame did not converge. They "
-            "are too dense for so small an error: thin them, or give a larger error=."
-        )
-    return solution

@@ -10,12 +10,12 @@ from torch import Tensor
 from xguard.priors.prior import Prior
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.guide import Matheron
-from xguard.sampling.inflation import scattered
 from xguard.sampling.kalman import FEWEST_MEMBERS
 from xguard.sampling.measurement import Measurement
 from xguard.sampling.method import State, Step
 from xguard.sampling.noise import Noise, Purpose, centred
 from xguard.sampling.propagation import Crew
+from xguard.sampling.recovery import scattered
 from xguard.sampling.revision import Revision
 
 EXACT = 1e-4  # the error variance that stands for a known value, over the step's own

@@ -1,18 +1,27 @@
 """Condition a prior's draws on the observations of their frame, also through a decoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 
 import torch
 from torch import Tensor
 
 from xguard.priors.covariance import Covariance, Normal
+from xguard.priors.krylov import conjugate_gradients
 from xguard.priors.prior import Guide
 from xguard.sampling import conditioning
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.measurement import Measurement
-from xguard.sampling.nonlinear import MOST_STEPS, linearised, most_likely, next_length, tangent
+from xguard.sampling.nonlinear import (
+    MOST_STEPS,
+    Linearised,
+    gauss_newton,
+    linearised,
+    most_likely,
+    tangent,
+)
 
 # Rounds through a decoder, and Krylov steps in each. A frame's first draw has the furthest to go.
 FIRST_EFFORT, LATER_EFFORT = (5, 6), (1, 2)
@@ -71,7 +80,7 @@ class Decoded(Matheron):
     decode: Decoder
     covariance: Covariance
     lost: Covariance
-    calls: list[float] = field(default_factory=list)
+    draws: Iterator[int] = field(default_factory=count)
 
     @cached_property
     def _lost(self) -> Observed:
@@ -81,7 +90,7 @@ class Decoded(Matheron):
         return torch.zeros_like(estimate)  # a second solve through the decoder costs too much
 
     def __call__(self, frame: Tensor, share: float) -> Tensor:
-        """Gauss-Newton steps to the most likely codes, which are halved until they gain."""
+        """The most likely codes."""
         measurement, seen, lost = self.seen.measurement, self.seen, self._lost
         targets = measurement.values + measurement.errors(self.normal)
         detail = self.lost.sample(self.normal)
@@ -94,38 +103,38 @@ class Decoded(Matheron):
         )
         weigh = conditioning.preconditioner([(1.0, lost.with_variance(measurement.variance))])
 
-        def cost(codes: Tensor, pull: Tensor, predicted: Tensor) -> Tensor:
-            """`pull` is (share C)⁻¹ (codes - frame). No member leaves the function's domain."""
-            misfit = torch.where(near.predicted.isnan(), 0, targets - predicted).double()
-            return ((misfit * weigh(misfit)).sum(1) + (pull * (codes - frame)).sum(1))[:, None]
+        first = next(self.draws) == 0
+        rounds, steps = FIRST_EFFORT if first else LATER_EFFORT
+        solved: Tensor | None = None  # each round carries on from the last one's
 
-        def product(values: Tensor) -> Tensor:
-            return near.push(share * self.covariance(near.pull(values))) + errors(values)
+        def spread(pull: Tensor) -> Tensor:
+            return share * self.covariance(pull)
 
-        rounds, steps = LATER_EFFORT if self.calls else FIRST_EFFORT
-        rounds = MOST_STEPS if measurement.link and not self.calls else rounds
-        self.calls.append(share)
-        codes, pull, length = frame, torch.zeros_like(frame), torch.ones_like(frame[:, :1])
-        solved = frame.new_zeros(len(frame), len(measurement), dtype=torch.float64)
-        for number in range(rounds):
-            near = _Jacobian(measurement, self.decode, codes, detail)
-            errors = (
-                conditioning.product([(1.0, Observed(near.local, self.lost))])
-                if measurement.link
-                else fixed
-            )
+        def linearise(codes: Tensor) -> Linearised:
+            nonlocal solved
+            near, errors = _Jacobian(measurement, self.decode, codes, detail), fixed
+            if measurement.link:
+                errors = conditioning.product([(1.0, Observed(near.local, self.lost))])
+
+            def product(values: Tensor) -> Tensor:
+                return near.push(spread(near.pull(values))) + errors(values)
+
             misfit = (targets - near.predicted).nan_to_num().double()
-            if number:
+            if solved is not None:
                 misfit += near.push(codes - frame) - product(solved)
-            solved += conditioning.conjugate_gradients(product, precondition, misfit, steps)
-            new_pull = torch.lerp(pull, near.pull(solved), length)
-            trial = frame + share * self.covariance(new_pull)
-            gain = cost(codes, pull, near.predicted)
-            gain -= cost(trial, new_pull, tangent(measurement, self.decode(trial) + detail)[1])
-            codes, pull = torch.where(gain > 0, trial, codes), torch.where(gain > 0, new_pull, pull)
-            if not bool((length := next_length(length, gain)).any()):
-                break
-        return codes
+            change = conjugate_gradients(product, precondition, misfit, steps)
+            solved = change if solved is None else solved + change
+            return Linearised(near.predicted, near.pull(solved))
+
+        def predict(codes: Tensor) -> Tensor:
+            return tangent(measurement, self.decode(codes) + detail)[1]
+
+        def surprise(predicted: Tensor, defined: Tensor) -> Tensor:
+            misfit = torch.where(defined, targets - predicted, 0).double()
+            return (misfit * weigh(misfit)).sum(1)
+
+        rounds = MOST_STEPS if measurement.link and first else rounds
+        return gauss_newton(frame, spread, linearise, predict, surprise, rounds)
 
 
 class _Jacobian:

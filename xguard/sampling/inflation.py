@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from xguard.priors.network import INPUT_LIMIT
@@ -17,7 +16,6 @@ LOST = 25.0  # how much larger than expected the squared misses of a lost ensemb
 LARGEST_EVIDENCE = 2.5  # log odds from one observation, so that a few wild ones raise no alarm
 ALARM = 12.0  # log odds
 AGREEMENT = 0.5  # standard deviations a step, by which lasting misses agree with their pattern
-RUNAWAY = 5.0  # standard deviations of the climate
 
 
 @dataclass(frozen=True)
@@ -128,20 +126,3 @@ def relaxed(before: Tensor, after: Tensor, relaxation: float) -> Tensor:
     old, new = (before - before.mean(0)).square().sum(0), anomalies.square().sum(0)
     factor = ((old + 1e-30) / (new + 1e-30)).clamp(1, 1e4) ** (relaxation / 2)
     return after + (factor - 1) * anomalies
-
-
-def survivors(frame: Tensor) -> Tensor:
-    """For each member, the one that carries on in its place: itself, unless it has run away.
-
-    An update can push a member beyond all that a network was trained on, where it grows for ever.
-    """
-    size, members = frame.abs().amax(1), torch.arange(len(frame), device=frame.device)
-    sound = size <= (2 * size.median()).clamp_min(RUNAWAY)
-    if not bool(sound.any()):  # NaN, which the caller reports
-        return members
-    return torch.where(sound, members, members[sound][(~sound).cumsum(0) % sound.sum()])
-
-
-def scattered(history: Tensor, climate: Tensor, share: float) -> Tensor:
-    """`history` with this `share` of its variance replaced by draws from the `climate`."""
-    return math.sqrt(1 - share) * history + math.sqrt(share) * climate

@@ -1,11 +1,14 @@
 """Observations that are a function of the interpolated variables, such as wind speed."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xguard.priors.covariance import Covariance, Normal
+from xguard.priors.krylov import conjugate_gradients
 from xguard.sampling import conditioning
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.measurement import Measurement
@@ -41,9 +44,8 @@ def tangent(seen: Measurement, states: Tensor) -> tuple[Measurement, Tensor]:
     if seen.link is None:
         return seen, seen(states)
     near = _Tangent(seen, states)
-    return replace(
-        seen, weights=seen.weights * near.slopes.flatten(1)[:, near.slot]
-    ), near.predicted
+    weights = seen.weights * near.slopes.flatten(1)[:, near.slot]
+    return replace(seen, weights=weights), near.predicted
 
 
 def linearised(seen: Measurement, samples: Tensor) -> Measurement:
@@ -68,9 +70,42 @@ def linearised(seen: Measurement, samples: Tensor) -> Measurement:
     )
 
 
-def next_length(length: Tensor, gain: Tensor) -> Tensor:
-    """Of each member's step. It is zero once that has settled, so no member affects another."""
-    return torch.where(gain > 0, 2 * length, length / 2).clamp_max(1) * ~(gain.abs() < SETTLED)
+class Linearised(NamedTuple):
+    """Near some frames: what is `predicted`, and the `pull` after a whole Gauss-Newton step."""
+
+    predicted: Tensor
+    pull: Tensor
+
+
+def gauss_newton(
+    start: Tensor,
+    spread: Callable[[Tensor], Tensor],
+    linearise: Callable[[Tensor], Linearised],
+    predict: Callable[[Tensor], Tensor],
+    surprise: Callable[[Tensor, Tensor], Tensor],
+    rounds: int,
+) -> Tensor:
+    """The most likely `start` + C pull, where `spread` multiplies by the prior's covariance C.
+
+    `surprise` is that of the observations, given a prediction and where the last was defined. Each
+    member's step is halved until it gains, and ends once it has settled, so none affects another.
+    """
+    frame, pull, length = start, torch.zeros_like(start), torch.ones_like(start[:, :1])
+
+    def cost(frame: Tensor, pull: Tensor, predicted: Tensor) -> Tensor:
+        misfit = surprise(predicted, ~near.predicted.isnan())
+        return (misfit + (pull * (frame - start)).sum(1))[:, None]
+
+    for _ in range(rounds):
+        near = linearise(frame)
+        new_pull = torch.lerp(pull, near.pull, length)
+        trial = start + spread(new_pull)
+        gain = cost(frame, pull, near.predicted) - cost(trial, new_pull, predict(trial))
+        frame, pull = torch.where(gain > 0, trial, frame), torch.where(gain > 0, new_pull, pull)
+        length = torch.where(gain > 0, 2 * length, length / 2).clamp_max(1)
+        if not bool((length := length * ~(gain.abs() < SETTLED)).any()):
+            break
+    return frame
 
 
 def most_likely(
@@ -79,30 +114,28 @@ def most_likely(
     """Randomised maximum likelihood, which is Matheron's rule if the function is linear.
 
     Each member moves to the most likely frame under N(its `start`, share Q), given its own
-    perturbed observations. Gauss-Newton steps are halved until they gain.
+    perturbed observations.
     """
     targets = seen.values + seen.errors(normal)
     variance = seen.variance + seen.shared.square().sum(1)
-    precondition = conditioning.preconditioner(
-        [(share, Observed(linearised(seen, start), covariance))]
-    )
-    frame, pull = start, torch.zeros_like(start)
+    linear = Observed(linearised(seen, start), covariance)
+    precondition = conditioning.preconditioner([(share, linear)])
 
-    def cost(frame: Tensor, pull: Tensor, predicted: Tensor) -> Tensor:
-        """`pull` is (share Q)⁻¹ (frame - start). No member leaves the function's domain."""
-        misfit = torch.where(current.isnan(), 0, (targets - predicted) ** 2 / variance)
-        return (misfit.sum(1) + (pull * (frame - start)).sum(1))[:, None]
-
-    length = torch.ones_like(start[:, :1])
-    for _ in range(MOST_STEPS):
-        local, current = tangent(seen, frame)
-        misfit = (targets - current).nan_to_num() + local(frame - start)
+    def linearise(frame: Tensor) -> Linearised:
+        local, predicted = tangent(seen, frame)
+        misfit = (targets - predicted).nan_to_num() + local(frame - start)
         product = conditioning.product([(share, Observed(local, covariance))])
-        weights = conditioning.conjugate_gradients(product, precondition, misfit.double())
-        new_pull = torch.lerp(pull, local.adjoint(weights), length)
-        trial = start + share * covariance(new_pull)
-        gain = cost(frame, pull, current) - cost(trial, new_pull, tangent(seen, trial)[1])
-        frame, pull = torch.where(gain > 0, trial, frame), torch.where(gain > 0, new_pull, pull)
-        if not bool((length := next_length(length, gain)).any()):
-            break
-    return frame
+        weights = conjugate_gradients(product, precondition, misfit.double())
+        return Linearised(predicted, local.adjoint(weights))
+
+    def surprise(predicted: Tensor, defined: Tensor) -> Tensor:
+        return torch.where(defined, (targets - predicted) ** 2 / variance, 0).sum(1)
+
+    return gauss_newton(
+        start,
+        lambda pull: share * covariance(pull),
+        linearise,
+        lambda frame: tangent(seen, frame)[1],
+        surprise,
+        MOST_STEPS,
+    )

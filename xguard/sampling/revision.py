@@ -12,7 +12,7 @@ from xguard.sampling import tuning
 from xguard.sampling.companion import Companion, Projected
 from xguard.sampling.conditioning import Observed
 from xguard.sampling.experience import Experience
-from xguard.sampling.inflation import Innovations, relaxed, survivors
+from xguard.sampling.inflation import Innovations, relaxed
 from xguard.sampling.innovations import estimate_errors, likely_variance
 from xguard.sampling.kalman import FEWEST_MEMBERS, Gain, candidate_tilings, ensemble_covariance
 from xguard.sampling.measurement import Measurement
@@ -20,6 +20,7 @@ from xguard.sampling.method import State
 from xguard.sampling.noise import Noise, Purpose
 from xguard.sampling.nonlinear import linearised
 from xguard.sampling.persistence import differenced, remembered
+from xguard.sampling.recovery import survivors
 from xguard.sampling.scrutiny import gross
 
 DRIFT_RETENTION = 0.95  # per update
