@@ -204,3 +204,15 @@ def test_inputs_are_never_modified(truth, record):
     xr.testing.assert_identical(ds, copies[0])
     xr.testing.assert_identical(obs, copies[1])
     pd.testing.assert_frame_equal(frame, copies[2])
+
+
+def test_dates_beside_a_bare_counter_are_the_time(record, model):
+    """As NEMO writes them."""
+    nemo = record.isel(time=slice(-3, None)).rename(time="time_counter")
+    nemo = nemo.assign_coords(
+        time_centered=("time_counter", nemo.time_counter.values, {"standard_name": "time"}),
+        time_counter=("time_counter", np.zeros(3), {"axis": "T"}),
+    )
+    found, expected = (ds.guard.forecast(2, model=model, seed=0) for ds in (nemo, record))
+    np.testing.assert_array_equal(found.time_centered, expected.time)
+    np.testing.assert_array_equal(found.air, expected.air)

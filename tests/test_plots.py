@@ -1,5 +1,7 @@
+import cartopy
 import numpy as np
 import pytest
+import shapefile
 import xarray as xr
 from matplotlib import pyplot
 from systems import stations
@@ -13,6 +15,12 @@ pyplot.switch_backend("agg")
 def closed():
     yield
     pyplot.close("all")
+
+
+@pytest.fixture(autouse=True)
+def no_coastlines(tmp_path, monkeypatch):
+    for key in ("data_dir", "pre_existing_data_dir"):
+        monkeypatch.setitem(cartopy.config, key, tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +47,34 @@ def test_maps_show_the_mean_the_spread_and_the_stations(analysed):
     assert (mean.get_xlabel(), bars[0].get_ylabel()) == ("lon [degrees_east]", "air [K]")
     assert mean.get_xlim() == (248.75, 268.75)
     assert mean.get_title("left") == "Ensemble mean, 2003-01-03"
+
+
+def test_coastlines_are_drawn_where_cartopy_has_them(analysed, tmp_path):
+    obs, ensemble, _ = analysed
+    with shapefile.Writer(
+        tmp_path / "shapefiles/natural_earth/physical/ne_110m_coastline"
+    ) as coast:
+        coast.field("name", "C")
+        coast.line([[(-110, 20), (-95, 60)]])
+        coast.record("coast")
+    mean = drawn(ensemble.guard.plot(obs=obs))[0]
+    (coastline,) = (a for a in mean.collections if type(a).__name__ == "FeatureArtist")
+    assert len(coastline.get_paths()) == 1
+    np.testing.assert_allclose(mean.get_extent(cartopy.crs.PlateCarree())[:2], (-111.25, -91.25))
+    strip = ensemble.assign_coords(lat=ensemble.lat / 100)
+    assert (mean.get_aspect(), drawn(strip.guard.plot())[0].get_aspect()) == (1, "auto")
+
+
+def test_a_point_outside_the_domain_is_refused(analysed):
+    with pytest.raises(ValueError, match="inside its domain"):
+        analysed[1].isel(lat=0, lon=0).where(False).guard.plot()
+
+
+def test_a_long_run_in_another_calendar_is_drawn_by_year(analysed):
+    years = xr.date_range("2090", periods=8, freq="YS", calendar="360_day")
+    (axis,) = drawn(analysed[1].isel(lat=0, lon=0).assign_coords(time=years).guard.plot())
+    assert axis.get_xlabel() == "time [year]"
+    np.testing.assert_allclose(axis.lines[0].get_xdata(), np.arange(2090, 2098))
 
 
 def test_only_signed_fields_get_diverging_colours(analysed):

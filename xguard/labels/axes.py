@@ -46,12 +46,15 @@ def find(ds: xr.Dataset, role: str) -> Hashable | None:
         candidates += ds.cf.axes.get("T", []) + [v for v in ds.variables if holds_dates(ds[v])]
     bounds = bounds_names(ds)
     candidates = [v for v in candidates if v not in bounds]
+    dated = [ds[v].dims for v in by_attributes if role == "time" and holds_dates(ds[v])]
 
     def rank(name: Hashable) -> tuple[bool, ...]:
         """Valid time before GRIB's start time, then a dimension's own coordinate; a scalar last."""
         variable = ds.variables[name]
         start = variable.attrs.get("standard_name") == "forecast_reference_time"
-        return variable.ndim == 0, start, name not in ds.dims
+        # NEMO only counts along its dimension, and keeps the dates beside it.
+        counter = variable.dtype.kind in "fiu" and variable.dims in dated
+        return variable.ndim == 0, start, counter, name not in ds.dims
 
     return min(candidates, key=rank, default=None)
 

@@ -104,10 +104,12 @@ def _plot_ensemble(
         field = field.isel({name: -1}, missing_dims="ignore")
     elif not field[name].ndim and len(space) < 2:
         field = field.expand_dims(name)
+    if not (field := field.compute()).count():
+        raise ValueError("The ensemble is all NaN here. Select a place inside its domain.")
     if not space:
-        return fields.fan(field.compute(), name, _beside(reference, field, name))
+        return fields.fan(field, name, _beside(reference, field, name))
     draw = fields.stamps if kind else fields.mean_and_spread
-    return draw(field.compute(), name, None if obs is None else read_observations(obs))
+    return draw(field, name, None if obs is None else read_observations(obs))
 
 
 def _beside(

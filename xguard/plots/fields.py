@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from xguard.labels.axes import find
@@ -14,6 +13,7 @@ from xguard.plots.style import along, colours, name_of, panels, when, with_units
 
 MEMBER = "realization"
 MOST_STAMPS, STAMPS_IN_A_ROW = 12, 4
+SLENDER = 5  # the ratio of its sides beyond which a map is stretched to fill its panel
 BANDS = (0.9, 0.5)
 
 
@@ -70,7 +70,7 @@ def fan(field: xr.DataArray, time: Hashable, reference: xr.DataArray | None) -> 
     if reference is not None:
         axis.plot(times, reference, "k.", label="reference")
     place = (
-        f"{name_of(c)} {c.item():g}"
+        with_units(f"{name_of(c)} {c.item():g}", c)
         for c in field.coords.values()
         if not c.ndim and c.dtype.kind in "fi"
     )
@@ -113,7 +113,7 @@ def _unwrapped(longitudes: np.ndarray) -> np.ndarray:
 
 
 def _draw(
-    axis: Axes, field: xr.DataArray, time: Hashable, style: dict[str, Any], obs: xr.Dataset | None
+    axis: Any, field: xr.DataArray, time: Hashable, style: dict[str, Any], obs: xr.Dataset | None
 ) -> Any:
     place, options = _geographic(field), {}
     if place and place[0].ndim == 1:
@@ -132,7 +132,11 @@ def _draw(
 
         options["transform"] = PlateCarree()
         axis.coastlines("110m", linewidth=0.6)
-        axis.gridlines(draw_labels=["left", "bottom"], linewidth=0)  # type: ignore[attr-defined]
+        cell = axis.get_subplotspec()
+        outer = ["left"] * cell.is_first_col() + ["bottom"] * cell.is_last_row()
+        axis.gridlines(draw_labels=outer, linewidth=0)
+        if not 1 / SLENDER < np.ptp(x) / np.ptp(y) < SLENDER:
+            axis.set_aspect("auto")
     mesh = axis.pcolormesh(x, y, field.values, **style, **options)
     names = ("lon", "lat") if place else ("time" if across.name == time else across.name, up.name)
     if obs is not None and set(names) <= set(obs.variables):

@@ -59,6 +59,8 @@ def along(axis: Axes, coordinate: xr.DataArray, side: str = "x") -> np.ndarray:
         own = getattr(axis, f"{side}axis")
         own.axis_date()
         own.set_major_formatter(ConciseDateFormatter(own.get_major_locator()))
+    elif holds_dates(coordinate) and np.ptp(to_numbers(values)) > 1000 * DAY:
+        values, label = coordinate.dt.decimal_year.values, f"{label} [year]"
     elif values.dtype.kind == "m" or holds_dates(coordinate):
         seconds = to_numbers(values)
         since = "" if values.dtype.kind == "m" else f" since {str(values.min())[:16]}"
