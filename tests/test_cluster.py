@@ -62,6 +62,19 @@ def test_a_forecast_uses_every_worker_and_says_so(client, calls, capsys):
     assert set(client.run(torch.get_num_threads).values()) == {1}
 
 
+def test_a_worker_keeps_to_its_share_after_another_library_took_every_core(client):
+    def threads():
+        from xguard.dispatch.devices import sampling_on
+
+        torch.set_num_threads(2)
+        with sampling_on("cpu", 10**6):
+            count = torch.get_num_threads()
+        torch.set_num_threads(1)
+        return count
+
+    assert client.submit(threads).result() == 1
+
+
 def test_the_members_of_an_analysis_are_propagated_on_other_workers(client, calls):
     with get_task_stream() as stream:
         result = calls["analysis"](chunks=CHUNKS).compute()

@@ -64,15 +64,21 @@ def _turn(device: torch.device, values: int) -> Iterator[None]:
     with _all_cores:  # first, since a new thread inherits the count that another task has set
         threads = torch.get_num_threads()
         if threads > 1 or device.type != "cpu":
-            # The processes of a pool would each take every core. A cluster's are told their share.
-            pooled = multiprocessing.parent_process() and "OMP_NUM_THREADS" not in os.environ
-            torch.set_num_threads(1 if pooled or values < WORTH_THREADS else threads)
+            torch.set_num_threads(1 if values < WORTH_THREADS else _share_of(threads))
             try:
                 yield
             finally:
                 torch.set_num_threads(threads)
             return
     yield
+
+
+def _share_of(threads: int) -> int:
+    """A pool's processes would each take every core, as would a cluster's once numba has run."""
+    if multiprocessing.parent_process() is None:
+        return threads
+    told = os.environ.get("OMP_NUM_THREADS", "")
+    return min(threads, int(told) if told.isdecimal() else 1)
 
 
 def where(device: torch.device, worker: Any) -> str:
