@@ -78,16 +78,18 @@ def forecast() -> None:
         for network in (part for part in prior.modules() if isinstance(part, StateNetwork)):
             hooks.enter_context(network.register_forward_pre_hook(tick(-1)))
             hooks.enter_context(network.register_forward_hook(tick(1)))
-        whole = seconds(ks_forecast(), 1)
+        whole = sum(seconds(ks_forecast(), 1) for _ in range(5))
     print(f"outside the network: {1 - clock[0] / whole:.0%}")
 
 
 def workers() -> None:
-    truth = xguard.datasets.navier_stokes(7, seed=3).vorticity
+    truth = xguard.datasets.navier_stokes(17, seed=3).vorticity
     obs = truth[1:, ::6, ::6] + 0.1
     calls = {
-        "KS forecast of 64 members": ks_forecast(members=64),
-        "Navier-Stokes analysis": lambda: truth[:1].guard.assimilate(obs, error=0.3, seed=0),
+        **{f"KS forecast of {n} members": ks_forecast(members=n) for n in (64, 256)},
+        "Navier-Stokes analysis of 16 steps": lambda: truth[:1].guard.assimilate(
+            obs, error=0.3, seed=0
+        ),
     }
     times = []
     for count in (1, 2):

@@ -51,7 +51,7 @@ def sample_block(
         common.device, values, rough=isinstance(method, Filter) and weights.rough
     ) as device:
         prior = weights.on(device)
-        sound: list[Tensor] = []
+        sums: list[Tensor] = []
 
         def noise_at(row: int) -> Noise:
             ahead = np.resize(run.times[row] - run.times[row, 0], len(members)).tolist()
@@ -67,14 +67,14 @@ def sample_block(
             try:
                 state = sampler.advance(prior, state, steps, noise)
             except torch.linalg.LinAlgError as error:  # an overflow may reach a solver first
-                raise _blown_up(run, resume, [*sound, torch.tensor(False)]) from error
+                raise _blown_up(run, resume, [*sums, torch.tensor(torch.nan)]) from error
             # Looked at only after the block, since looking makes the host wait for a card.
-            sound += [frame.sum().isfinite() for frame in state.frames[-len(steps) :]]
+            sums += [frame.sum() for frame in state.frames[-len(steps) :]]
             wanted = max(0, run.steps[rows[-1]] + 1 - run.first)  # bridging frames are not
             state = replace(state, frames=state.frames[max(0, len(state.frames) - wanted) :])
         state = state.to(CPU)
-        if sound and not bool(torch.stack(sound).all()):
-            raise _blown_up(run, resume, sound)
+        if sums and not bool(torch.stack(sums).isfinite().all()):
+            raise _blown_up(run, resume, sums)
     if not common.feedback:
         rejections = (part[part[:, 3] > 0] for part in state.verdicts)
         state = replace(state, verdicts=tuple(part for part in rejections if len(part)))
@@ -105,8 +105,8 @@ def approached(
     return sample_block(weights, method, common, run, known, origin, keys, begin, run.first)[0]
 
 
-def _blown_up(run: Run, resume: int, sound: Sequence[Tensor]) -> FloatingPointError:
-    step = resume + [bool(each) for each in sound].index(False)
+def _blown_up(run: Run, resume: int, sums: Sequence[Tensor]) -> FloatingPointError:
+    step = resume + [bool(each.isfinite()) for each in sums].index(False)
     return FloatingPointError(
         f"The sampler produced NaN or infinity at step {step - run.first + 1} of the "
         "period. Check the start and the observations for wild values or wrong units. If they are "

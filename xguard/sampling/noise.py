@@ -13,6 +13,8 @@ from torch import Tensor
 
 from xguard.priors.covariance import Normal
 
+_ANY_SEED = np.random.SeedSequence(0)  # slow to make, and a generator's state is set before use
+
 
 class Purpose(IntEnum):
     START = 1
@@ -53,7 +55,7 @@ class Noise:
             for key, ahead in pairs
         ]
         # Making a generator for each member would cost as much as a small network does.
-        generator = np.random.Generator(bits := np.random.Philox(0))
+        generator = np.random.Generator(bits := np.random.Philox(_ANY_SEED))
 
         def normal(count: int) -> Tensor:
             values = np.empty((len(states), count), np.float32)
