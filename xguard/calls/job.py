@@ -103,9 +103,8 @@ class Job(Terms):
             return Origin(read(start.latest), cold=False), int(earlier[-1]) + 1, nothing
         values = len(earlier) * gridded.size * gridded.ds.sizes.get(gridded.axes.member, 1)
         # The paper's methods place their windows, and refuse holes, by what the frames hold.
-        if 0 < values <= MOST_UNREAD and not (
-            self.forcing or isinstance(self.method, WindowMethod)
-        ):
+        plain = not (self.forcing or isinstance(self.method, WindowMethod))
+        if plain and 0 < values <= MOST_UNREAD:
             approach = partial(start.approach, gridded.clock)
             return Origin(read(earlier), cold=False, approach=approach), first, nothing
         return start.find(read)

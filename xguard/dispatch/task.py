@@ -46,16 +46,16 @@ def sample_block(
     if worker and method.couples:
         crew = ClusterCrew(weights, common.device, common.share, common.rivals)
     sampler = replace(method, crew=crew) if isinstance(method, Filter) else Halving(method)
-    values = len(members) * weights.prior.geometry.size
+    rough = isinstance(method, Filter) and weights.rough
     with sampling_on(
-        common.device, values, rough=isinstance(method, Filter) and weights.rough
+        common.device, len(members) * weights.prior.geometry.size, rough=rough
     ) as device:
         prior = weights.on(device)
         sums: list[Tensor] = []
 
         def noise_at(row: int) -> Noise:
-            ahead = np.resize(run.times[row] - run.times[row, 0], len(members)).tolist()
-            return Noise(common.seed, members, device, ahead)
+            ahead = (run.times[row] - run.times[row, 0]).tolist()
+            return Noise(common.seed, members, device, ahead * (len(members) // len(ahead)))
 
         if isinstance(before, Origin):
             history = _first_history(prior, before, run, common.climatology, noise_at(0))

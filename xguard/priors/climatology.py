@@ -22,6 +22,8 @@ MARGIN = 0.6
 
 def harmonics(fraction: Tensor, orders: int) -> Tensor:
     """1, cos, sin, cos 2, sin 2, ... of a fraction of a cycle, as (..., 1 + 2 * orders)."""
+    if not orders:
+        return torch.ones_like(fraction)[..., None]
     angle = 2 * math.pi * fraction
     waves = [f(k * angle) for k in range(1, orders + 1) for f in (torch.cos, torch.sin)]
     return torch.stack([torch.ones_like(angle), *waves], -1)

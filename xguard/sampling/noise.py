@@ -57,12 +57,22 @@ class Noise:
         # Making a generator for each member would cost as much as a small network does.
         generator = np.random.Generator(bits := np.random.Philox(_ANY_SEED))
 
-        def normal(count: int) -> Tensor:
+        counts: list[int] = []
+
+        def draw(count: int, *, advance: bool) -> np.ndarray:
             values = np.empty((len(states), count), np.float32)
             for member, row in enumerate(values):
                 bits.state = states[member]
                 generator.standard_normal(dtype=np.float32, out=row)
-                states[member] = bits.state
+                if advance:
+                    states[member] = bits.state
+            return values
+
+        def normal(count: int) -> Tensor:
+            if len(counts) == 1:  # reading a state is slow, and most streams give only one draw
+                draw(counts[0], advance=True)
+            values = draw(count, advance=bool(counts))
+            counts.append(count)
             return torch.from_numpy(values).to(self.device, non_blocking=True)
 
         return normal
