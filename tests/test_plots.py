@@ -61,6 +61,8 @@ def test_coastlines_are_drawn_where_cartopy_has_them(analysed, tmp_path):
     (coastline,) = (a for a in mean.collections if type(a).__name__ == "FeatureArtist")
     assert len(coastline.get_paths()) == 1
     np.testing.assert_allclose(mean.get_extent(cartopy.crs.PlateCarree())[:2], (-111.25, -91.25))
+    stamp = drawn(ensemble.isel(realization=slice(6)).guard.plot("stamps"))[0]
+    np.testing.assert_allclose(stamp.get_extent(), mean.get_extent())
     strip = ensemble.assign_coords(lat=ensemble.lat / 100)
     assert (mean.get_aspect(), drawn(strip.guard.plot())[0].get_aspect()) == (1, "auto")
 

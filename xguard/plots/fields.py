@@ -37,14 +37,15 @@ def stamps(field: xr.DataArray, time: Hashable, obs: xr.Dataset | None) -> Figur
     count, style = field.sizes[MEMBER], colours(field)
     shape = -(-count // STAMPS_IN_A_ROW), min(count, STAMPS_IN_A_ROW)
     figure, axes = panels(*shape, (3, 2.2), sharex=True, sharey=True, **_projection(field))
-    for axis, member in zip(axes.flat, field.transpose(MEMBER, ...), strict=False):
+    axes, spare = axes.flat[:count], axes.flat[count:]
+    for axis in spare:  # an empty map would stretch the shared limits over the globe
+        axis.remove()
+    for axis, member in zip(axes, field.transpose(MEMBER, ...), strict=True):
         mesh = _draw(axis, member, time, style, obs)
         axis.set_title(
             f"member {member[MEMBER].item()}", loc="left", fontsize="medium", parse_math=False
         )
         axis.label_outer()
-    for axis in axes.flat[count:]:
-        axis.set_visible(False)
     figure.colorbar(mesh, ax=axes, label=with_units(name_of(field), field), shrink=0.8)
     figure.suptitle(name_of(field) + _at(field[time]))
     return figure
