@@ -62,13 +62,9 @@ def verify(
     if grid is not None and not isinstance(error, xr.DataArray):
         pairs = grid_pairs(judged, grid, error, regions)
     else:
-        options: dict[str, Any] = {
-            "error": error,
-            "match": match,
-            "good_flags": good_flags,
-            "qc": qc,
-        }
-        pairs, details = station_pairs(judged, reference, bias, regions, **options)
+        pairs, details = station_pairs(
+            judged, reference, bias, regions, error=error, match=match, good_flags=good_flags, qc=qc
+        )
     return reported("verify", judged, pairs, details, by, thresholds, interval)
 
 

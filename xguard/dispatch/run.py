@@ -11,6 +11,7 @@ from xguard.observations.quantities import Quantity
 from xguard.priors.climatology import Climatology
 from xguard.sampling.background import Scale
 from xguard.sampling.experience import Experience
+from xguard.sampling.propagation import of_rows
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Origin:
     approach: Callable[[np.ndarray], "Segment"] | None = None
 
     def of_members(self, members: slice) -> "Origin":
-        return replace(self, frames=_of_members(self.frames, members))
+        return replace(self, frames=of_rows(self.frames, members))
 
     @staticmethod
     def together(origins: Sequence["Origin"], members: int) -> "Origin":
@@ -127,7 +128,7 @@ class Run:
         )
 
     def known_in(self, first: int, stop: int, members: slice) -> Any:
-        known = _of_members(self.known, members)[
+        known = of_rows(self.known, members)[
             :, slice(*np.searchsorted(self.known_steps, [first, stop]))
         ]
         return known if known.size else np.empty(known.shape)
@@ -154,7 +155,3 @@ class Common:
     feedback: bool = False
     share: int | None = None
     rivals: int = 1
-
-
-def _of_members(values: Any, members: slice) -> Any:
-    return values if len(values) == 1 else values[members]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,7 +97,8 @@ class Draws(Means):
         return normal
 
 
-def of_rows(values: Tensor, rows: slice) -> Tensor:
+def of_rows(values: Any, rows: slice) -> Any:
+    """These members of an array, unless its one row stands for all."""
     return values if len(values) == 1 else values[rows]
 
 
