@@ -1,0 +1,145 @@
+"""Test xguard on a GPU, and time it beside the same machine's CPU. It needs no outside data.
+
+python examples/benchmarks/gpu.py [--device cpu] [--short] [CASE ...]
+"""
+
+import argparse
+import contextlib
+import io
+import logging
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+import xarray as xr
+from scipy import ndimage
+
+import xguard
+
+ROOT = Path(__file__).parents[2]
+
+Case = Callable[[str], xr.Dataset | xguard.Model]
+"""A call that is ready to run on the device that it is given."""
+
+
+def smooth_flow(frames: int, size: int) -> xr.DataArray:
+    """Smooth anomalies that drift along x."""
+    noise = np.random.default_rng(0).standard_normal((frames, size, size), "f")
+    values = 20 * ndimage.gaussian_filter(noise, (0, 6, 6))
+    for frame in range(1, frames):
+        values[frame] += 0.8 * np.roll(values[frame - 1], 1, -1)
+    coords = {"time": np.arange(frames), "y": np.arange(size), "x": np.arange(size)}
+    return xr.DataArray(values, coords, name="t")
+
+
+def forecast(start: xr.Dataset, lead: int, members: int) -> Case:
+    return lambda device: start.guard.forecast(lead, members=members, seed=0, device=device)
+
+
+def shipped_analysis(truth: xr.Dataset, spacing: int) -> Case:
+    obs = truth.isel(time=slice(1, None), x=slice(None, None, spacing))
+    start = truth.isel(time=[0])
+    return lambda device: start.guard.assimilate(obs, error=0.1, seed=0, device=device)
+
+
+def gaussian_analysis(size: int, stations: int, steps: int) -> Case:
+    rng, truth = np.random.default_rng(1), smooth_flow(100 + steps, size)
+    record = truth[:-steps].to_dataset()
+    places = {dim: xr.DataArray(rng.uniform(0, size - 1, stations), dims="station") for dim in "yx"}
+    obs = truth[-steps:].interp(places) + 0.2 * rng.standard_normal((steps, stations))
+    options = {"model": record.guard.fit("gaussian"), "error": 0.2, "members": 64, "seed": 0}
+    return lambda device: record.guard.assimilate(obs, device=device, **options)
+
+
+def training(record: xr.Dataset | xr.DataArray, steps: int) -> Case:
+    return lambda device: record.guard.fit(steps={"mean": steps}, seed=0, device=device)
+
+
+def cases(short: bool) -> dict[str, tuple[str, Callable[[], Case]]]:
+    """Each case's description, and a function that prepares it."""
+    ks, eddies = xguard.datasets.ks, xguard.datasets.navier_stokes
+    lead, members, frames = (8, 64, 2) if short else (640, 1024, 8)
+    size, stations, steps = (48, 200, 10) if short else (256, 10_000, 200)
+    return {
+        "ks": (f"KS forecast, {lead} frames, 32 members", lambda: forecast(ks(), lead, 32)),
+        "ks-large": (
+            f"KS forecast, {lead} frames, {members} members",
+            lambda: forecast(ks(), lead, members),
+        ),
+        "navier-stokes": (
+            f"Navier-Stokes forecast, {frames} frames, {members // 8} members",
+            lambda: forecast(eddies(1), frames, members // 8),
+        ),
+        "ks-analysis": (
+            f"KS analysis, {lead // 4} frames, 32 members",
+            lambda: shipped_analysis(ks(1 + lead // 4), 32),
+        ),
+        "analysis": (
+            f"Gaussian analysis on 32², {5 * frames} steps, 50 stations, 64 members",
+            lambda: gaussian_analysis(32, 50, 5 * frames),
+        ),
+        "analysis-large": (
+            f"Gaussian analysis on {size}², 3 steps, {stations} stations, 64 members",
+            lambda: gaussian_analysis(size, stations, 3),
+        ),
+        "training": (
+            f"Training on {size // 4}², {steps} steps",
+            lambda: training(smooth_flow(400, size // 4), steps),
+        ),
+    }
+
+
+def timed(case: Case, device: str) -> tuple[xr.Dataset | xguard.Model, float]:
+    began = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        result = case(device)
+    return result, time.perf_counter() - began
+
+
+def difference(found: xr.Dataset | xguard.Model, expected: xr.Dataset | xguard.Model) -> str:
+    """Compare first frames only, because chaos makes any rounding grow."""
+    if isinstance(found, xguard.Model):
+        stages = [model.training["stages"]["mean"] for model in (expected, found)]
+        return "the optimiser took {:.1f} s and {:.1f} s".format(*(s["seconds"] for s in stages))
+    found, expected = (ds.to_dataarray().isel(time=0) for ds in (found, expected))
+    share = ((found - expected) ** 2).mean() ** 0.5 / expected.var("realization").mean() ** 0.5
+    return f"the first frames differ by {float(share):.1e} of the spread"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"of tests, {', '.join(cases(True))}")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--short", action="store_true", help="use sizes that take seconds")
+    args = parser.parse_args()
+    logging.getLogger("xguard").setLevel(logging.WARNING)
+
+    failed = 0
+    if args.device != "cpu":
+        print(torch.cuda.get_device_name(args.device), flush=True)
+        if "tests" in args.cases or not args.cases:
+            command = [sys.executable, "-m", "pytest", "-q", "-n0", "-k", "cuda", "--tb=short"]
+            failed = subprocess.call([*command, *ROOT.glob("tests/**/test_devices.py")], cwd=ROOT)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} CPU threads")
+    for name, (description, prepare) in cases(args.short).items():
+        if args.cases and name not in args.cases:
+            continue
+        case = prepare()
+        expected, on_cpu = timed(case, "cpu")
+        # A card's first call loads kernels and plans convolutions, so the second is the fair one.
+        runs = [timed(case, args.device) for _ in range(1 if args.short else 2)]
+        found, on_device = runs[-1]
+        print(
+            f"{description}: {on_cpu:.2f} s on the CPU, {on_device:.2f} s on {args.device} "
+            f"({runs[0][1]:.2f} s at first); {difference(found, expected)}",
+            flush=True,
+        )
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
