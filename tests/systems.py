@@ -6,16 +6,16 @@ import torch
 import xarray as xr
 from scipy import linalg, ndimage
 
-from xguard.labels.gridded import Gridded
-from xguard.labels.record import GriddedRecord
+from xguard.grid.geometry import Geometry
+from xguard.grid.gridded import Gridded
 from xguard.model import Model
+from xguard.nn.network import Architecture
 from xguard.priors.autoregression import Autoregression
 from xguard.priors.climatology import Climatology
-from xguard.priors.corrected import Architecture
 from xguard.priors.covariance import Covariance, Patches
 from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
 from xguard.priors.gaussian import GaussianPrior
-from xguard.priors.geometry import Geometry
+from xguard.training.record import GriddedRecord
 
 
 def rms(values):

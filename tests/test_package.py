@@ -11,21 +11,23 @@ import xguard
 ROOT = Path(xguard.__file__).parent
 LAYERS = [
     {"__init__", "__main__", "accessor", "cli", "commands", "demo"},
-    {"calls"},
-    {"catalogue", "model", "diagnostics", "datasets", "plots"},
-    {"dispatch"},
+    {"api"},
+    {"verification", "datasets"},
+    {"diagnostics", "execution"},
     {"observations"},
-    {"labels"},
-    {"sampling"},
+    {"catalogue", "model", "transform"},
+    {"plots"},
+    {"observations.io"},
+    {"training", "guard"},
+    {"assimilation"},
     {"priors"},
-    {"version", "download", "files", "arguments"},
+    {"nn"},
+    {"grid"},
+    {"version", "files", "arguments", "registry", "trees", "krylov", "summary"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
-FORBIDDEN = {
-    "priors": {"xarray", "pandas", "dask", "scipy"},
-    "sampling": {"xarray", "pandas", "dask", "scipy"},
-    "dispatch": {"xarray", "pandas"},
-}
+TENSORS_ONLY = ("nn", "priors", "assimilation", "guard")
+FORBIDDEN = {layer: {"xarray", "pandas", "dask", "scipy"} for layer in TENSORS_ONLY}
 
 
 def imported(path):
@@ -36,13 +38,25 @@ def imported(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
+def layer_of(parts):
+    return "observations.io" if tuple(parts[:2]) == ("observations", "io") else parts[0]
+
+
 def test_imports_point_down_the_layers():
     for path in ROOT.rglob("*.py"):
-        layer = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        layer = layer_of(path.relative_to(ROOT).with_suffix("").parts)
         for package, *rest in imported(path):
             assert package not in FORBIDDEN.get(layer, ()), f"{path} imports {package}"
             if package == "xguard" and rest:
-                assert DEPTH[rest[0]] >= DEPTH[layer], f"{path} imports {rest[0]}"
+                assert DEPTH[layer_of(rest)] >= DEPTH[layer], f"{path} imports {rest[0]}"
+
+
+def test_no_two_files_or_classes_share_a_name():
+    paths = [path for path in ROOT.rglob("*.py") if path.stem != "__init__"]
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in paths)
+    classes = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    for names in ([path.stem for path in paths], classes):
+        assert not {name for name in names if names.count(name) > 1}
 
 
 def test_importing_registers_the_accessor_without_torch():

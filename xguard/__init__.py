@@ -9,26 +9,26 @@ from xguard.version import __version__
 if TYPE_CHECKING:
     import xguard.diagnostics.metrics as metrics
     from xguard import datasets
-    from xguard.calls.assimilate import assimilate
-    from xguard.calls.cross_validate import cross_validate
-    from xguard.calls.fit import fit
-    from xguard.calls.forecast import forecast
-    from xguard.calls.learn_bias import learn_bias
-    from xguard.calls.verify import verify
+    from xguard.api.assimilate import assimilate
+    from xguard.api.cross_validate import cross_validate
+    from xguard.api.fit import fit
+    from xguard.api.forecast import forecast
+    from xguard.api.learn_bias import learn_bias
+    from xguard.api.verify import verify
     from xguard.catalogue import load
     from xguard.diagnostics.statistics import stats
-    from xguard.labels.reflection import Reflection
+    from xguard.guard.all_at_once import AllAtOnce
+    from xguard.guard.autoregressive import Amortised, Guard
+    from xguard.guard.reconstruction_guidance import Guidance
+    from xguard.guard.solver import Solver
     from xguard.model import Model
-    from xguard.observations.reading import read_observations
+    from xguard.nn.autoencoder import Latent
+    from xguard.nn.network import Architecture
+    from xguard.observations.io.sources import read_observations
     from xguard.plots.choice import plot
-    from xguard.priors.autoencoder import Latent
-    from xguard.priors.corrected import Architecture
+    from xguard.priors.follmer import SDE
     from xguard.priors.interpolant import Interpolant
-    from xguard.sampling.all_at_once import AllAtOnce
-    from xguard.sampling.guard import Amortised, Guard
-    from xguard.sampling.guidance import Guidance
-    from xguard.sampling.sde import SDE
-    from xguard.sampling.solver import Solver
+    from xguard.training.symmetry import Reflection
 
 __all__ = [
     "SDE",
@@ -57,29 +57,29 @@ __all__ = [
     "verify",
 ]
 
-# Loaded on first use, so that importing xguard does not import torch.
+# Each public name is loaded on first use, so that importing xguard does not import torch.
 _HOMES = {
-    "AllAtOnce": "sampling.all_at_once",
-    "Amortised": "sampling.guard",
-    "Architecture": "priors.corrected",
-    "Guard": "sampling.guard",
-    "Guidance": "sampling.guidance",
+    "AllAtOnce": "guard.all_at_once",
+    "Amortised": "guard.autoregressive",
+    "Architecture": "nn.network",
+    "Guard": "guard.autoregressive",
+    "Guidance": "guard.reconstruction_guidance",
     "Interpolant": "priors.interpolant",
-    "Latent": "priors.autoencoder",
+    "Latent": "nn.autoencoder",
     "Model": "model",
-    "Reflection": "labels.reflection",
-    "SDE": "sampling.sde",
-    "Solver": "sampling.solver",
-    "assimilate": "calls.assimilate",
-    "cross_validate": "calls.cross_validate",
-    "fit": "calls.fit",
-    "forecast": "calls.forecast",
-    "learn_bias": "calls.learn_bias",
+    "Reflection": "training.symmetry",
+    "SDE": "priors.follmer",
+    "Solver": "guard.solver",
+    "assimilate": "api.assimilate",
+    "cross_validate": "api.cross_validate",
+    "fit": "api.fit",
+    "forecast": "api.forecast",
+    "learn_bias": "api.learn_bias",
     "load": "catalogue",
     "plot": "plots.choice",
-    "read_observations": "observations.reading",
+    "read_observations": "observations.io.sources",
     "stats": "diagnostics.statistics",
-    "verify": "calls.verify",
+    "verify": "api.verify",
 }
 _MODULES = {"datasets": "datasets", "metrics": "diagnostics.metrics"}
 

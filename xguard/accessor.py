@@ -29,37 +29,37 @@ class GuardAccessor:
 
     @property
     def fit(self) -> Callable[..., "Model"]:
-        from xguard.calls.fit import fit
+        from xguard.api.fit import fit
 
         return self._bound(fit)
 
     @property
     def forecast(self) -> Callable[..., Any]:
-        from xguard.calls.forecast import forecast
+        from xguard.api.forecast import forecast
 
         return self._bound(forecast)
 
     @property
     def assimilate(self) -> Callable[..., Any]:
-        from xguard.calls.assimilate import assimilate
+        from xguard.api.assimilate import assimilate
 
         return self._bound(assimilate)
 
     @property
     def learn_bias(self) -> Callable[..., xr.Dataset]:
-        from xguard.calls.learn_bias import learn_bias
+        from xguard.api.learn_bias import learn_bias
 
         return self._bound(learn_bias)
 
     @property
     def verify(self) -> Callable[..., xr.Dataset]:
-        from xguard.calls.verify import verify
+        from xguard.api.verify import verify
 
         return self._bound(verify)
 
     @property
     def cross_validate(self) -> Callable[..., xr.Dataset]:
-        from xguard.calls.cross_validate import cross_validate
+        from xguard.api.cross_validate import cross_validate
 
         return self._bound(cross_validate)
 

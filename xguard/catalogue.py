@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 import xarray as xr
 from torch import nn
 
-from xguard.download import is_url, retrieve
-from xguard.labels.axes import listed
+from xguard.arguments import listed
+from xguard.files import is_url, retrieve
 from xguard.model import Model
 
 SHIPPED = Path(__file__).parent / "shipped"
@@ -66,7 +66,7 @@ def _shipped(name: str) -> Model:
 
 
 def reference(model: Model) -> str:
-    """The text by which a result names `model`, and `load` finds it again."""
+    """Return the text by which a result names `model`, and `load` finds it again."""
     with _lock:
         _alive[model.hash] = _recent[model.hash] = model
         _recent.move_to_end(model.hash)
@@ -80,7 +80,7 @@ def _bytes(model: Model) -> int:
 
 
 def resolve(model: ModelLike | None, data: xr.Dataset | xr.DataArray) -> Model | None:
-    """The model given, else the one that `data` names in its attributes, else None."""
+    """Return the model given, else the one that `data` names in its attributes, else None."""
     if model is not None:
         return model if isinstance(model, Model) else load(model)
     holders = [data, *(data.data_vars.values() if isinstance(data, xr.Dataset) else ())]

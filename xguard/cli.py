@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
     options = vars(parser.parse_args(arguments))
 
-    from xguard import commands  # after parsing, so that --help does not wait for torch
+    from xguard import commands  # This comes after parsing, so that --help does not wait for torch.
 
     try:
         getattr(commands, options.pop("command"))(**options)

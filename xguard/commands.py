@@ -14,13 +14,14 @@ import torch
 import xarray as xr
 
 import xguard
-from xguard.calls.store import MARK, Store
-from xguard.dispatch.devices import choose_device, where
+from xguard.arguments import listed
+from xguard.execution.devices import choose_device, describe_device
+from xguard.execution.store import MARK, Store
 from xguard.files import replacing
-from xguard.labels.axes import find_axes, listed
+from xguard.grid.axes import find_axes
 
 LOCAL_SCHEDULERS = ("threads", "processes", "synchronous")
-READERS: dict[str, Callable[[Any], Any]] = {
+PARSERS: dict[str, Callable[[Any], Any]] = {
     "match": dict,
     "bias": lambda text: None if text == "none" else text,
     "background": lambda text: text != "none" and float(text),
@@ -82,7 +83,7 @@ def verify(
 
 def _read(options: dict[str, Any]) -> dict[str, Any]:
     return options | {
-        name: read(options[name]) for name, read in READERS.items() if name in options
+        name: read(options[name]) for name, read in PARSERS.items() if name in options
     }
 
 
@@ -92,7 +93,8 @@ def info(path: str | None = None) -> None:
             *(f"{name} {version(name)}" for name in ("xarray-guard", "torch", "xarray", "dask")),
             sep="\n",
         )
-        print(f"device {where(choose_device(None), None)}, {torch.get_num_threads()} threads")
+        device = describe_device(choose_device(None), None)
+        print(f"device {device}, {torch.get_num_threads()} threads")
     elif Path(path).suffix not in (".zarr", ".nc"):
         print(xguard.load(path))
     elif any(Store(own, False).unfinished.exists() for own in (Path(path), _staging(Path(path)))):

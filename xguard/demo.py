@@ -8,13 +8,14 @@ import xarray as xr
 from matplotlib.figure import Figure
 from scipy.interpolate import griddata
 
-from xguard.calls.assimilate import assimilate
-from xguard.calls.forecast import forecast
-from xguard.datasets import ks
+from xguard.api.assimilate import assimilate
+from xguard.api.forecast import forecast
+from xguard.datasets.kuramoto_sivashinsky import ks
 
 OBSERVED_FRAMES, LEAD = 200, 400
 FRACTION, NOISE = 0.02, 0.1
-SPIN_UP = 100  # frames left out of the analysis scores, in which the ensemble finds the state
+# The analysis scores leave out this many frames, in which the ensemble finds the state.
+SPIN_UP = 100
 SCORED_LEADS = (50, 200, 400)
 
 
@@ -63,7 +64,7 @@ def _print_scores(name: str, ensemble: xr.DataArray, truth: xr.DataArray, baseli
 
 
 def _interpolate(obs: xr.DataArray) -> xr.DataArray:
-    """Linear in space and time, round the ring, and nearest beyond the first and last points."""
+    """Interpolate linearly in space and time, round the ring, and by the nearest beyond that."""
     frame, cell = np.nonzero(obs.notnull().values)
     ring = obs.sizes["x"]
     points = np.tile(frame, 3), np.concatenate([cell - ring, cell, cell + ring])
@@ -73,7 +74,7 @@ def _interpolate(obs: xr.DataArray) -> xr.DataArray:
 
 
 def _free_paths(folder: Path) -> tuple[Path, Path]:
-    """Names that overwrite nothing."""
+    """Choose names that overwrite nothing."""
     stems = (f"xguard-demo-{n}" if n > 1 else "xguard-demo" for n in count(1))
     pairs = ((folder / f"{stem}.nc", folder / f"{stem}.png") for stem in stems)
     return next(pair for pair in pairs if not any(path.exists() for path in pair))

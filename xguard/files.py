@@ -1,4 +1,4 @@
-"""Write a file so that its path holds either the old contents or all of the new."""
+"""Write a file whole or not at all, and fetch a file at a URL."""
 
 import os
 import uuid
@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import pooch
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` unless an error is raised."""
+    """Yield a path to write to, which takes the place of `path` unless an error is raised."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
     try:
@@ -19,3 +21,14 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def is_url(text: str) -> bool:
+    return text.startswith(("http://", "https://"))
+
+
+def retrieve(url: str, known_hash: str | None) -> Path:
+    """Download `url` into pooch's cache, unless it is there, and check it against its hash."""
+    if not known_hash:
+        raise ValueError("A file at a URL needs known_hash='sha256:...', its checksum.")
+    return Path(pooch.retrieve(url, known_hash, path=pooch.os_cache("xguard")))

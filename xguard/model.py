@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from xguard.labels.clock import describe_step
-from xguard.labels.signature import Signature
+from xguard.grid.clock import describe_step
+from xguard.grid.signature import Signature
 from xguard.priors import storage
-from xguard.priors.latent import LatentPrior
-from xguard.priors.prior import Prior
+from xguard.priors.base import PRIORS, Prior, restore_prior
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,23 +34,34 @@ class Model:
         return self.prior.kind
 
     @cached_property
-    def hash(self) -> str:
-        """SHA-256 of all that decides the samples; how long training took is not part of it."""
+    def checksum(self) -> str:
+        """The SHA-256 of what the model's file holds, without the record of its training."""
         return storage.digest(*self._contents())
+
+    @cached_property
+    def hash(self) -> str:
+        """The SHA-256 of all that decides the samples, which includes any code of the user's."""
+        code = self.prior.code
+        return storage.digest({self.checksum: code}, {}) if code else self.checksum
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. An interrupted save leaves any older file whole."""
+        if type(self.prior) not in PRIORS.values():
+            raise ValueError(
+                f"A file would open as a plain {self.kind} prior, and not as this "
+                f"{type(self.prior).__name__}. Register that class as a kind of its own."
+            )
         target = Path(path).expanduser().absolute()
         header, tensors = self._contents()
         storage.write(target, "model", header | {"training": self.training}, tensors)
-        if self.source is None or Path(self.source).is_absolute():  # a shipped name stays true
+        if self.source is None or Path(self.source).is_absolute():  # A shipped name stays true.
             self.source = str(target)
 
     @classmethod
     def read(cls, path: Path, autoencoder: nn.Module | None = None) -> "Model":
         header, tensors = storage.read(path, "model")
         arrays = {name: t.numpy() for name, t in storage.section(tensors, "labels").items()}
-        prior = storage.rebuild(header["prior"], storage.section(tensors, "prior"), autoencoder)
+        prior = restore_prior(header["prior"], storage.section(tensors, "prior"), autoencoder)
         model = cls(prior, Signature.from_plain(header["labels"], arrays), header["training"])
         model.source = str(path)
         return model
@@ -60,14 +70,14 @@ class Model:
         labels, arrays = self.signature.to_plain()
         tensors = {f"labels.{name}": torch.tensor(array) for name, array in arrays.items()}
         tensors |= self.prior.state_dict(prefix="prior.")
-        return {"labels": labels, "prior": storage.describe(self.prior)}, tensors
+        return {"labels": labels, "prior": self.prior.header()}, tensors
 
     def __dask_tokenize__(self) -> str:
         return self.hash
 
     def plot(self) -> "Figure":
-        """Each network's held-out error during training."""
-        from xguard.plots.scores import training_curves
+        """Draw each network's held-out error during training."""
+        from xguard.plots.curves import training_curves
 
         return training_curves(self.training.get("stages", {}))
 
@@ -83,9 +93,7 @@ class Model:
         }
         if signature.forcing:
             facts["forcing"] = ", ".join(signature.forcing)
-        if isinstance(self.prior, LatentPrior):
-            codes = self.prior.inner.geometry
-            facts["latent"] = " x ".join(map(str, (codes.variables, *codes.shape)))
+        facts |= self.prior.facts()
         for name, stage in self.training.get("stages", {}).items():
             gain = f"held-out RMSE {stage['relative_error']:.3g} of the Gaussian estimate's"
             facts[name] = f"{stage['steps']} steps; {gain}"

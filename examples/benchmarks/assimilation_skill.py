@@ -171,15 +171,15 @@ CASES = {
 }
 args.output.mkdir(parents=True, exist_ok=True)
 for name in args.cases:
-    ledger = args.output / f"{name}.json"
-    scores = json.loads(ledger.read_text()) if ledger.exists() else {}
+    statistics = args.output / f"{name}.json"
+    scores = json.loads(statistics.read_text()) if statistics.exists() else {}
     print(f"\n{name:<16}    RMSE   spread  seconds")
     for row, settings in contenders(CASES[name]()).items():
         tried = scores.setdefault(row, {})
         for label in (label for label in settings if label not in tried):
             began = time.perf_counter()
             tried[label] = [*settings[label](), time.perf_counter() - began]
-            ledger.write_text(json.dumps(scores, indent=1))
+            statistics.write_text(json.dumps(scores, indent=1))
         best = min(tried, key=tried.get)
         rmse, spread, seconds = tried[best]
         print(f"{row:<16}{rmse:8.3g} {spread:8.3g} {seconds:8.0f}  {best}", flush=True)

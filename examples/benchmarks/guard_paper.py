@@ -50,8 +50,8 @@ noisy_start = start.copy(data=start.values + NOISE * rng.standard_normal(start.s
 measured, lottery = truth + NOISE * rng.standard_normal(truth.shape), rng.random(truth.shape)
 
 args.output.mkdir(parents=True, exist_ok=True)
-ledger = args.output / f"{args.system}.json"
-scores = json.loads(ledger.read_text()) if ledger.exists() else {}
+statistics = args.output / f"{args.system}.json"
+scores = json.loads(statistics.read_text()) if statistics.exists() else {}
 
 
 def rmsd(task, method, sample):
@@ -67,7 +67,7 @@ def rmsd(task, method, sample):
             scores[key] = xguard.metrics.rmsd(result, truth).values.tolist()
         except FloatingPointError:
             scores[key] = [np.inf]
-        ledger.write_text(json.dumps(scores, indent=0))
+        statistics.write_text(json.dumps(scores, indent=0))
     return float(np.median(scores[key]))
 
 
@@ -123,7 +123,7 @@ methods = {
 }
 rows = {name: [analysis(method, f) for f in fractions] for name, method in methods.items()}
 rows["Interpolation"] = [interpolation(f) for f in fractions]
-table("Observed", [f"{100 * f:g}%" for f in fractions], rows)
+table("ProjectedCovariance", [f"{100 * f:g}%" for f in fractions], rows)
 draw(axes[0], {name: (fractions, y) for name, y in rows.items()}, "fraction observed", "log")
 
 horizons = (1, 3, 5, 7, 8)

@@ -13,10 +13,8 @@ import pandas as pd
 import xarray as xr
 
 import xguard
-from xguard.labels.gridded import Gridded
-from xguard.observations.quantities import quantities
-from xguard.observations.reading import open_sources
-from xguard.observations.reports import gather
+from xguard.grid.gridded import Gridded
+from xguard.observations.ingest import ingest
 
 DAYS, STATIONS = 100, 4000
 
@@ -56,7 +54,7 @@ def measure(path: Path, stage: str) -> None:
         xguard.read_observations(path)
     elif stage == "located":
         gridded = Gridded(ds)
-        gather(gridded, open_sources(path), quantities(gridded, None))
+        ingest(gridded, path)
     else:  # all that precedes sampling: checks, biases, merging and the graph
         ds.guard.assimilate(
             path, model=model, time=slice("2020-01-01", "2020-01-15"), chunks="auto"

@@ -20,11 +20,12 @@ from distributed import Client, LocalCluster
 from scipy import ndimage
 
 import xguard
-from xguard.dispatch.devices import sampling_on
-from xguard.priors.learned import StateNetwork
-from xguard.sampling.coupled import Coupled
-from xguard.sampling.method import State, Step
-from xguard.sampling.noise import Noise
+from xguard.assimilation.coupled import Coupled
+from xguard.assimilation.noise import Noise
+from xguard.assimilation.propagation import MemberExecutor
+from xguard.assimilation.state import State, Step
+from xguard.execution.devices import sampling_on
+from xguard.nn.denoisers import StateNetwork
 
 LEAD, MEMBERS = 640, 32
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
@@ -55,7 +56,11 @@ def forecast() -> None:
         state, method = State(start.expand(MEMBERS, 1, -1)), Coupled()
         for i in range(LEAD):
             state = method.advance(
-                prior, state, [Step(i, phase, phase)], Noise(0, range(MEMBERS), cpu)
+                prior,
+                state,
+                [Step(i, phase, phase)],
+                Noise(0, range(MEMBERS), cpu),
+                MemberExecutor(),
             )
         return [prior.climatology.decode(frame, phase).float() for frame in state.frames]
 

@@ -9,7 +9,7 @@ from xguard.arguments import whole_number
 from xguard.datasets.simulation import generator, labelled
 
 LENGTH, RADIUS = 64, 7.0
-SPEED = 1.2  # a frame, along each axis, as a standard deviation
+SPEED = 1.2  # This is the standard deviation of a frame's motion along each axis.
 BRIGHTNESS, SQUARE = (1.0, 0.75, 0.5), (False, True, False)
 SUBSTEPS = 8
 
@@ -19,7 +19,7 @@ def _apart(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def move(places: np.ndarray, velocities: np.ndarray, frames: int) -> tuple[np.ndarray, np.ndarray]:
-    """Both (cases, frames, shapes, 2). All shapes collide as elastic discs of one mass."""
+    """Move the shapes, which collide as elastic discs. Arrays are (cases, frames, shapes, 2)."""
     places, velocities, path = places.copy(), velocities.copy(), []
     for _ in range(frames):
         path.append((places.copy(), velocities.copy()))
@@ -36,7 +36,7 @@ def move(places: np.ndarray, velocities: np.ndarray, frames: int) -> tuple[np.nd
 
 
 def render(places: np.ndarray, points: int) -> np.ndarray:
-    """(..., y, x) from (..., shapes, 2). Soft edges show motion of less than a pixel."""
+    """Draw (..., y, x) from (..., shapes, 2). Soft edges show motion of less than a pixel."""
     video = np.zeros((*places.shape[:-2], points, points), np.float32)
     pixels = np.arange(points) * LENGTH / points
     for i, (brightness, square) in enumerate(zip(BRIGHTNESS, SQUARE, strict=True)):

@@ -4,15 +4,15 @@ import numpy as np
 import xarray as xr
 
 from xguard.datasets.simulation import cached, generator, labelled
-from xguard.datasets.spectral import advected_path
+from xguard.datasets.time_stepping import advected_path
 
 LENGTH, POINTS, FRAME_STEP = 64.0, 256, 0.2
-BURN_IN = 360  # frames
+BURN_IN = 360  # This many frames are dropped.
 WAVES = 10
 
 
 def integrate(start: np.ndarray, frames: int, *, skip: int = 0, substeps: int = 4) -> np.ndarray:
-    """The path (..., frames, points) from `start` (..., points), after `skip` dropped frames."""
+    """Return the path (..., frames, points) from `start`, after `skip` dropped frames."""
     return advected_path(
         start,
         LENGTH,

@@ -6,7 +6,7 @@ import xarray as xr
 from xguard.datasets.simulation import cached, generator, labelled
 
 POINTS, FORCING, FRAME_STEP = 40, 8.0, 0.05
-BURN_IN = 500  # frames
+BURN_IN = 500  # This many frames are dropped.
 
 
 def tendency(u: np.ndarray) -> np.ndarray:
@@ -15,7 +15,7 @@ def tendency(u: np.ndarray) -> np.ndarray:
 
 
 def integrate(start: np.ndarray, frames: int, *, skip: int = 0, substeps: int = 1) -> np.ndarray:
-    """The path (..., frames, points) from `start`, after `skip` dropped frames, by RK4."""
+    """Return the path (..., frames, points) from `start`, after `skip` dropped frames, by RK4."""
     u, dt = start, FRAME_STEP / substeps
     path = np.empty((*start.shape[:-1], frames, start.shape[-1]))
     for frame in range(-skip, frames):

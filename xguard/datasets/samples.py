@@ -2,8 +2,8 @@
 
 import xarray as xr
 
-from xguard.download import is_url, retrieve
-from xguard.labels.axes import listed
+from xguard.arguments import listed
+from xguard.files import is_url, retrieve
 
 SAMPLES = {
     "ahccd": (

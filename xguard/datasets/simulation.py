@@ -13,11 +13,11 @@ from xguard.arguments import whole_number
 from xguard.files import replacing
 from xguard.version import __version__
 
-CACHED_VALUES = 2**22  # in a run, from which reading it is worth the disk
+CACHED_VALUES = 2**22  # A run with this many values is worth keeping on disk.
 
 
 def generator(frames: int, trajectories: int | None, seed: int) -> np.random.Generator:
-    """The source of a run's starts, once its arguments are checked."""
+    """Check a run's arguments, and return the random source of its starts."""
     whole_number("frames", frames, 1)
     if trajectories is not None:
         whole_number("trajectories", trajectories, 1)
@@ -25,12 +25,13 @@ def generator(frames: int, trajectories: int | None, seed: int) -> np.random.Gen
 
 
 def cached(name: str, start: np.ndarray, frames: int, run: Callable[[], np.ndarray]) -> np.ndarray:
-    """`run()`, which goes from `start` for `frames`, in float32. Long ones are kept on disk."""
+    """Return `run()`, which goes from `start` for `frames`, in float32. Long runs are cached."""
     if start.size * frames < CACHED_VALUES:
         return run().astype(np.float32)
     key = hashlib.sha256(f"{__version__} {frames}".encode() + start.tobytes()).hexdigest()[:24]
     path = Path(pooch.os_cache("xguard")) / f"{name}-{key}.npz"
-    with suppress(Exception), np.load(path) as file:  # absent or damaged: the archive has a CRC
+    # The file may be absent, or damaged, which the archive's CRC shows.
+    with suppress(Exception), np.load(path) as file:
         return file["u"]
     values = run().astype(np.float32)
     # A full or read-only home costs only time.
@@ -50,7 +51,7 @@ def labelled(
     single: bool,
     name: str = "u",
 ) -> xr.Dataset:
-    """`u` (trajectories, frames, *space) on axes of `length`, naming the shipped `model`."""
+    """Label `u` (trajectories, frames, *space) on axes of `length`, naming the shipped `model`."""
     count, frames, *shape = u.shape
     space = {
         dim: (dim, np.arange(size) * length / size, {"long_name": "position", "units": "1"})

@@ -5,13 +5,14 @@ import xarray as xr
 from scipy import fft
 
 from xguard.datasets.simulation import cached, generator, labelled
-from xguard.datasets.spectral import etdrk4
+from xguard.datasets.time_stepping import etdrk4
 
 VISCOSITY, DRAG, FRAME_STEP = 1e-3, 0.1, 0.5
-FORCED = ((0, 6), (0, 7), (5, 5), (8, 8))  # wavenumbers along y and x; each has a sine and a cosine
-SOLVED_ON = {32: 96, 64: 128, 128: 256}  # points along a side
+# These are wavenumbers along y and x. Each has a sine and a cosine.
+FORCED = ((0, 6), (0, 7), (5, 5), (8, 8))
+SOLVED_ON = {32: 96, 64: 128, 128: 256}  # These are points along a side.
 POINTS_PER_SUBSTEP = 6
-BURN_IN = 60  # frames; six times the memory of the energy
+BURN_IN = 60  # This many frames, six times the memory of the energy, are dropped.
 SHIPPED_POINTS = 32
 
 
@@ -39,7 +40,7 @@ def integrate(
     shear, strain = ((kept * k).astype(start.dtype) for k in (kx**2 - ky**2, kx * ky))
 
     def advection(modes: np.ndarray) -> np.ndarray:
-        """In the form of Basdevant (1983), which takes four transforms."""
+        """Advect in the form of Basdevant (1983), which takes four transforms."""
         u, v = fft.irfft2(velocity * modes, overwrite_x=True)
         return shear * fft.rfft2(u * v) + strain * fft.rfft2((v - u) * (v + u))
 
@@ -65,7 +66,7 @@ def integrate(
 
 
 def coarsened(fields: np.ndarray, points: int) -> np.ndarray:
-    """On `points` by `points`, with the wavenumbers below half of that."""
+    """Resample to `points` by `points`, keeping the wavenumbers below half of that."""
     half = points // 2
     modes = fft.rfft2(fields, norm="forward")[..., np.r_[:half, -half:0], :half]
     modes[..., half, :] = 0

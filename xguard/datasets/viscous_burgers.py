@@ -4,14 +4,14 @@ import numpy as np
 import xarray as xr
 
 from xguard.datasets.simulation import cached, generator, labelled
-from xguard.datasets.spectral import advected_path
+from xguard.datasets.time_stepping import advected_path
 
 VISCOSITY, POINTS, FRAME_STEP = 0.01, 128, 0.01
-REFINEMENT = 2  # the steepest shocks alias on the grid that is returned
+REFINEMENT = 2  # The steepest shocks would alias on the grid that is returned.
 
 
 def integrate(start: np.ndarray, frames: int, *, substeps: int = 8) -> np.ndarray:
-    """The `frames` (..., frames, points) that follow `start` (..., points), on [0, 1)."""
+    """Return the `frames` (..., frames, points) that follow `start` (..., points), on [0, 1)."""
     return advected_path(
         start,
         1.0,

@@ -12,9 +12,9 @@ from typing import TypeVar
 import numpy as np
 import xarray as xr
 
-from xguard.labels.axes import Axes, as_dataset, find_axes
-from xguard.labels.lattice import find_clock
-from xguard.labels.reference import laid_out_like
+from xguard.grid.alignment import laid_out_like
+from xguard.grid.axes import Axes, as_dataset, find_axes
+from xguard.grid.clock import find_clock
 
 __all__ = ["correlation", "high_correlation_time", "mse", "rmsd"]
 

@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import xarray as xr
 
-from xguard.labels.axes import MEMBER_DIMS, UNNAMED, as_dataset, listed
-from xguard.labels.conventions import conforming
-from xguard.labels.units import is_temperature
+from xguard.arguments import listed
+from xguard.grid.axes import MEMBER_DIMS, UNNAMED, as_dataset
+from xguard.grid.output import conforming
+from xguard.grid.units import is_temperature
 
 Thresholds: TypeAlias = float | Sequence[float]
 

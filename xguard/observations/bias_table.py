@@ -10,33 +10,34 @@ import pandas as pd
 import xarray as xr
 from scipy.spatial import KDTree
 
-from xguard.labels.axes import listed
-from xguard.labels.gridded import Gridded
-from xguard.labels.units import conversion
-from xguard.observations.footprint import PLACE, SIZES
-from xguard.observations.ledger import distinct
+from xguard.arguments import listed
+from xguard.grid.gridded import Gridded
+from xguard.grid.units import conversion
+from xguard.observations.bias import TERMS, StationBias
 from xguard.observations.operator import locate
-from xguard.observations.shared_errors import SharedErrors
-from xguard.observations.stations import TERMS, Habits
+from xguard.observations.representativeness import RepresentativenessError
+from xguard.observations.sufficient_statistics import distinct
+from xguard.observations.table import PLACE, SIZES
+from xguard.transform import StateTransform
 
 VERSION = 1
 MARK = "xguard_bias_version"
 EXTENT = ["layer", *SIZES, "duration"]
-SAME_PLACE = 0.01  # cells
+SAME_PLACE = 0.01  # Positions that differ by less than this share of a cell are the same.
 
 BiasTable: TypeAlias = xr.Dataset | pd.DataFrame | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class SavedHabits:
-    """Both are for the same sites, which may lack a name or a place."""
+class SavedBias:
+    """The biases and errors of a table. Its sites may lack a name or a place."""
 
-    habits: Habits
-    shared: SharedErrors | None = None
+    biases: StationBias
+    shared: RepresentativenessError | None = None
 
     def find(self, rows: pd.DataFrame) -> np.ndarray:
-        """Each row's site, or -1."""
-        sites, (codes, firsts) = self.habits.sites, distinct(rows)
+        """Return each row's site, or -1."""
+        sites, (codes, firsts) = self.biases.sites, distinct(rows)
         if sites.empty or rows.empty:
             return np.full(len(rows), -1)
         both = pd.concat([sites, rows.iloc[firsts][sites.columns]], ignore_index=True)
@@ -49,20 +50,23 @@ class SavedHabits:
 
 
 def to_table(
-    habits: Habits, shared: SharedErrors, places: xr.Dataset, units: dict[str, tuple[str, float]]
+    biases: StationBias,
+    shared: RepresentativenessError,
+    places: xr.Dataset,
+    units: dict[str, tuple[str, float]],
 ) -> xr.Dataset:
-    """`places` are those of the sites. `units` holds each variable's, and its prior's power."""
-    sites = habits.sites
+    """Label the biases at `places`. `units` holds each variable's units and power."""
+    sites = biases.sites
     shared = shared.of(shared.find(sites.assign(site=np.arange(len(sites)))), sites)
     table = xr.Dataset(
         {
             "variable": ("site", sites["quantity"].to_numpy(object)),
-            "bias": ("site", habits.weights[:, 0]),
-            "error": ("site", np.sqrt(habits.noise)),
+            "bias": ("site", biases.weights[:, 0]),
+            "error": ("site", np.sqrt(biases.noise)),
             "units": ("site", np.array([units[name][0] for name in sites["quantity"]], object)),
             "power": ("site", [units[name][1] for name in sites["quantity"]]),
-            "bias_cycle": (("site", "harmonic"), habits.weights[:, 1:]),
-            "bias_covariance": (("site", "term", "other_term"), habits.doubt),
+            "bias_cycle": (("site", "harmonic"), biases.weights[:, 1:]),
+            "bias_covariance": (("site", "term", "other_term"), biases.covariance),
             "error_cycle": (("site", "harmonic"), shared.cycle),
             "error_persistence": ("site", shared.persistence),
             "error_correlation_root": (("site", "mode"), shared.root),
@@ -74,9 +78,16 @@ def to_table(
     return table.assign_coords({name: ("site", v.values, v.attrs) for name, v in places.items()})
 
 
-def from_table(source: BiasTable, gridded: Gridded, powers: dict[str, float]) -> SavedHabits:
-    """Also reads a plain table of `bias` by `station` or place, such as a feedback table."""
-    table = _open(source)
+def saved_bias(bias: BiasTable | None, transform: StateTransform) -> SavedBias | None:
+    """Read the table in `bias=`, unless that is None or asks for the bias to be estimated."""
+    if bias is None or (isinstance(bias, str) and bias == "station"):
+        return None
+    return from_table(bias, transform.gridded, transform.powers)
+
+
+def from_table(source: BiasTable, gridded: Gridded, powers: dict[str, float]) -> SavedBias:
+    """Read what `to_table` made, or any table of `bias` by `station` or place, such as feedback."""
+    table = _open_table(source)
     (dim,) = table["bias"].dims
     table = table.isel({dim: table["bias"].notnull().values})
     count = table.sizes[dim]
@@ -97,12 +108,12 @@ def from_table(source: BiasTable, gridded: Gridded, powers: dict[str, float]) ->
     sites = sites.assign(**{name: table[name].values for name in EXTENT if name in table})
 
     own_units = column("units", table["bias"].attrs.get("units", ""))
-    factor = _factors(
+    factor = _unit_factors(
         sites["quantity"].to_numpy(), own_units, column("power", 1.0), gridded, powers
     )
-    weights, doubt = np.zeros((count, len(TERMS))), np.zeros((count, len(TERMS), len(TERMS)))
+    weights, covariance = np.zeros((count, len(TERMS))), np.zeros((count, len(TERMS), len(TERMS)))
     weights[:, 0], noise = table["bias"].values, column("error", np.nan).astype(float) ** 2
-    if MARK not in table.attrs:  # one row for each report
+    if MARK not in table.attrs:  # A plain table may have one row for each report.
         site = sites.groupby(list(sites), dropna=False).ngroup()
         means = (
             pd.DataFrame({"bias": weights[:, 0] * factor, "noise": noise * factor**2})
@@ -111,18 +122,20 @@ def from_table(source: BiasTable, gridded: Gridded, powers: dict[str, float]) ->
         )
         weights, sites = weights[: len(means)], sites.groupby(site).first()
         weights[:, 0] = means["bias"]
-        return SavedHabits(Habits(sites, weights, doubt[: len(means)], means["noise"].to_numpy()))
-    weights[:, 1:], doubt = table["bias_cycle"].values, table["bias_covariance"].values
-    habits = Habits(
-        sites, weights * factor[:, None], doubt * factor[:, None, None] ** 2, noise * factor**2
+        return SavedBias(
+            StationBias(sites, weights, covariance[: len(means)], means["noise"].to_numpy())
+        )
+    weights[:, 1:], covariance = table["bias_cycle"].values, table["bias_covariance"].values
+    biases = StationBias(
+        sites, weights * factor[:, None], covariance * factor[:, None, None] ** 2, noise * factor**2
     )
     shared = (
         table[f"error_{name}"].values for name in ("correlation_root", "persistence", "cycle")
     )
-    return SavedHabits(habits, SharedErrors(sites, *shared))
+    return SavedBias(biases, RepresentativenessError(sites, *shared))
 
 
-def _open(source: BiasTable) -> xr.Dataset:
+def _open_table(source: BiasTable) -> xr.Dataset:
     if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).is_file():
         source = xr.load_dataset(path, engine="netcdf4")
     elif isinstance(source, os.PathLike) or (isinstance(source, str) and Path(source).suffix):
@@ -144,7 +157,7 @@ def _open(source: BiasTable) -> xr.Dataset:
     return source
 
 
-def _factors(
+def _unit_factors(
     names: np.ndarray,
     units: np.ndarray,
     power: np.ndarray,

@@ -7,21 +7,19 @@ import pandas as pd
 import xarray as xr
 from scipy import sparse
 
-from xguard.labels.grid import Grid
-from xguard.labels.gridded import Gridded
+from xguard.grid.gridded import Gridded
+from xguard.grid.structured import Grid
+from xguard.observations.io.flattening import edges
 from xguard.observations.operator import interpolation, locate, placing_axes
 from xguard.observations.quantities import Quantity
-from xguard.observations.reading import edges
+from xguard.observations.table import CORNER, PLACE, SIZES
 from xguard.observations.timing import steps_within
 
-PLACE = ["row", "column"]  # fractional indices; a line has only the first
-SIZES = ["height", "width"]  # of a box, in the units of its coordinates; zero for a point
-CORNER = ["bottom", "left"]
-LEAST_INSIDE = 0.9  # of a box
+LEAST_INSIDE = 0.9  # At least this share of a box must lie on the grid.
 
 
 def boxes(table: xr.Dataset, name: Hashable, grid: Grid) -> dict[str, np.ndarray]:
-    """The columns CORNER and SIZES. Along an axis with one sample, a box is a point."""
+    """Return the columns CORNER and SIZES. Along an axis with one sample, a box is a point."""
     columns = dict.fromkeys([*CORNER, *SIZES], np.zeros(table.sizes["obs"]))
     axes = placing_axes(table, grid)
     own_cells = grid.curvilinear and axes == grid.dims
@@ -31,7 +29,7 @@ def boxes(table: xr.Dataset, name: Hashable, grid: Grid) -> dict[str, np.ndarray
         label = table[axis].values.astype(float)
         lower, upper = np.array(edges(table, name, axis) or [label, label], float)
         start, length = np.minimum(lower, upper), np.abs(upper - lower)
-        if axis == "lon":  # of the two arcs between the bounds, the one that holds the label
+        if axis == "lon":  # Of the two arcs between the bounds, take the one that holds the label.
             east = np.where(length < 360, (upper - lower) % 360, 360)
             eastward = (label - lower + 1e-4) % 360 <= east + 2e-4
             start, length = np.where(eastward, [lower, east], [upper, 360 - east])
@@ -52,7 +50,7 @@ def _spacings(grid: Grid) -> list[float]:
 def averaging(
     rows: pd.DataFrame, known: Sequence[Quantity], gridded: Gridded, domain: np.ndarray
 ) -> sparse.csr_array:
-    """A, whose columns are the state at a row's own step and then at each earlier one.
+    """Build A, whose columns are the state at a row's own step and then at each earlier one.
 
     The row of a function has entries for each of its arguments. One outside the domain has none.
     """
@@ -73,7 +71,7 @@ def averaging(
 def _in_depth(
     rows: pd.DataFrame, channels: range, grid: Grid, domain: np.ndarray
 ) -> sparse.csr_array:
-    """Linear between levels. Next to the sea floor, the nearer level will do alone."""
+    """Interpolate linearly between levels. Next to the sea floor, the nearer one will do alone."""
     if len(channels) == 1:
         return _in_space(rows, np.full(len(rows), channels.start), grid, domain)
     layer = rows["layer"].to_numpy(float)
@@ -111,14 +109,14 @@ def _in_space(
 
 
 def _samples(shapes: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Midpoints a cell apart in each box, so that a block of whole cells gives their own mean.
+    """Sample each box a cell apart, so that a block of whole cells gives their own mean.
 
     Returns each point's box, its place on the grid, and its relative area.
     """
     axes = ("lat", "lon") if grid.curvilinear else grid.dims
     corner, size = shapes[:, : len(axes)], shapes[:, 2 : 2 + len(axes)]
     counts = np.maximum(np.round(size / _spacings(grid)), 1).astype(int)
-    owner, rank = _repeated(counts.prod(1))
+    owner, rank = _ranks(counts.prod(1))
     position = np.stack(np.divmod(rank, counts[owner, -1])[-len(axes) :], 1)
     points = corner[owner] + (position + 0.5) * (size / counts)[owner]
     table = xr.Dataset({axis: ("obs", values) for axis, values in zip(axes, points.T, strict=True)})
@@ -127,11 +125,11 @@ def _samples(shapes: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray, np
 
 
 def _in_time(rows: pd.DataFrame, operator: sparse.csr_array) -> sparse.csr_array:
-    """Each frame weighs as much as it overlaps the interval."""
+    """Weigh each frame by how much it overlaps the interval."""
     step, offset, duration = rows[["step", "offset", "duration"]].to_numpy(float).T
     end = step + offset
     counts = np.where(duration > 0, step - steps_within(end, duration)[0] + 1, 1).astype(int)
-    row, back = _repeated(counts)
+    row, back = _ranks(counts)
     centre = step[row] - back
     overlap = np.minimum(centre + 0.5, end[row]) - np.maximum(centre - 0.5, (end - duration)[row])
     overlap = np.where(duration[row] > 0, overlap, 1)
@@ -143,12 +141,12 @@ def _in_time(rows: pd.DataFrame, operator: sparse.csr_array) -> sparse.csr_array
     )
 
 
-def _repeated(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each index `counts` times, and the number of each repeat."""
+def _ranks(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Repeat each index `counts` times, and number the repeats."""
     index = np.repeat(np.arange(len(counts)), counts)
     return index, np.arange(len(index)) - (counts.cumsum() - counts)[index]
 
 
 def steps_back(operator: sparse.csr_array, size: int) -> np.ndarray:
-    """How many frames before its own each row reaches. No row may be empty."""
+    """Count the frames before its own that each row reaches. No row may be empty."""
     return operator.indices[operator.indptr[1:] - 1] // size

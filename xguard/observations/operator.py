@@ -1,20 +1,28 @@
 """The observation operator A: where points lie on the grid, and how to interpolate there."""
 
+from collections.abc import Callable, Sequence
 from itertools import product
 
 import numpy as np
+import pandas as pd
+import torch
 import xarray as xr
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from xguard.labels.axes import listed
-from xguard.labels.grid import TOLERANCE, Grid, unit_vectors
+from xguard.arguments import listed
+from xguard.assimilation.likelihood import Likelihood
+from xguard.grid.structured import CELL_TOLERANCE, Grid, unit_vectors
+from xguard.observations.quantities import Quantity, evaluate
 
-LEAST_SUPPORT = 0.1  # of the interpolation weight that must fall inside the domain
+LEAST_SUPPORT = 0.1  # At least this share of the interpolation weight must fall inside the domain.
+READ_LIMIT = 2**22  # At most this many values of a field are read at once.
+Field = Callable[[np.ndarray, int], np.ndarray]
+"""A function from steps and a trajectory to frames (steps, state)."""
 
 
 def placing_axes(table: xr.Dataset, grid: Grid) -> tuple[str, ...]:
-    """The coordinates of `table` that say where on the grid it lies."""
+    """Return the coordinates of `table` that say where on the grid it lies."""
     for axes in [("lat", "lon")] * grid.curvilinear + [grid.dims]:
         if all(axis in table for axis in axes):
             return axes
@@ -26,13 +34,13 @@ def placing_axes(table: xr.Dataset, grid: Grid) -> tuple[str, ...]:
 
 
 def locate(table: xr.Dataset, grid: Grid) -> np.ndarray:
-    """Each row's fractional index along each axis, (rows, axes); NaN off the grid."""
+    """Return each row's fractional index along each axis, as (rows, axes), or NaN off the grid."""
     if placing_axes(table, grid) == grid.dims:
         index = np.stack([_along(grid, i, table[d].values) for i, d in enumerate(grid.dims)], 1)
     else:
         index = _on_curvilinear(grid, table["lat"].values, table["lon"].values)
     nearest = np.round(index)
-    index = np.where(np.abs(index - nearest) < TOLERANCE, nearest, index)
+    index = np.where(np.abs(index - nearest) < CELL_TOLERANCE, nearest, index)
     index = np.where(grid.periodic, index % grid.shape, index)
     inside = (index >= 0) & (np.array(grid.periodic) | (index <= np.array(grid.shape) - 1))
     return np.where(inside.all(1, keepdims=True), index, np.nan)
@@ -57,7 +65,7 @@ def _along(grid: Grid, axis: int, values: np.ndarray) -> np.ndarray:
 
 
 def _on_curvilinear(grid: Grid, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
-    """The nearest cell, plus the offset from it in the plane of the grid's two directions."""
+    """Find the nearest cell, and add the offset from it in the plane of the grid's directions."""
     mesh, index = grid.points().reshape(*grid.shape, 3), np.full((len(lat), 2), np.nan)
     placed = np.isfinite(lat) & np.isfinite(lon)
     points = unit_vectors(lat[placed].astype(float), lon[placed].astype(float))
@@ -73,7 +81,7 @@ def _on_curvilinear(grid: Grid, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
 def interpolation(
     index: np.ndarray, channel: np.ndarray, grid: Grid, domain: np.ndarray
 ) -> sparse.csr_array:
-    """A, (rows, state): linear along each axis, and a plain mask for points on cells.
+    """Build A (rows, state), which is linear along each axis, and a mask for points on cells.
 
     Weights are renormalised over the `domain` (state,). A row with too little of it is empty.
     """
@@ -91,3 +99,66 @@ def interpolation(
     )
     matrix.eliminate_zeros()
     return matrix
+
+
+def operator_terms(
+    rows: pd.DataFrame,
+    operator: sparse.csr_array,
+    field: Field,
+    size: int,
+    *,
+    steps: np.ndarray | None = None,
+    cost: int = 1,
+) -> np.ndarray:
+    """Return the terms of A x, one for each entry of `operator`, or NaN outside the `steps`.
+
+    A frame has `size` values, and takes `cost` times as many to read.
+    """
+    at_once, row = max(1, READ_LIMIT // (cost * size)), _entry_rows(operator)
+    back, element = np.divmod(operator.indices, size)
+    step, trajectory = rows["step"].to_numpy()[row] - back, rows["trajectory"].to_numpy()[row]
+    values = np.full(len(back), np.nan)
+    wanted = np.ones(len(step), bool) if steps is None else np.isin(step, steps)
+    for number in np.unique(rows["trajectory"]):
+        own = np.flatnonzero(wanted & (trajectory == number))
+        own = own[np.argsort(step[own], kind="stable")]
+        shared, firsts = np.unique(step[own], return_index=True)
+        for start, chosen in zip(
+            range(0, len(shared), at_once), np.split(own, firsts[at_once::at_once]), strict=False
+        ):
+            frames = field(shared[start : start + at_once], int(number))
+            values[chosen] = frames[np.searchsorted(shared, step[chosen]) - start, element[chosen]]
+    return operator.data * values
+
+
+def model_equivalent(
+    rows: pd.DataFrame,
+    operator: sparse.csr_array,
+    terms: np.ndarray,
+    known: Sequence[Quantity],
+    shape: tuple[int, int],
+) -> np.ndarray:
+    """Return H(x) for each row, from the `terms` of a field whose `shape` is (channels, cells)."""
+    row, which = _entry_rows(operator), rows["variable"].to_numpy(int)
+    total = np.bincount(row, terms, len(rows)).astype(float)
+    derived = np.isin(which, [i for i, quantity in enumerate(known) if quantity.function])
+    if (derived := derived & np.isfinite(total)).any():
+        own = derived[row]
+        slot = (derived.cumsum() - 1)[row[own]] * shape[0] + operator.indices[own] // shape[1]
+        channels = np.bincount(slot, terms[own], derived.sum() * shape[0]).reshape(-1, shape[0])
+        total[derived] = evaluate(known, which[derived], channels)
+    return total
+
+
+def _entry_rows(operator: sparse.csr_array) -> np.ndarray:
+    return np.repeat(np.arange(operator.shape[0], dtype=np.int32), np.diff(operator.indptr))
+
+
+def operator_only(operator: sparse.csr_array) -> Likelihood:
+    """Wrap A alone, with no values or errors, in order to project a covariance through it."""
+    entries, (count, size) = operator.tocoo(), operator.shape
+    rows, columns = torch.tensor(entries.row).long(), torch.tensor(entries.col).long()
+    weights, zeros = torch.tensor(entries.data).float(), torch.zeros(count)
+    return Likelihood(
+        rows, columns, weights, size, zeros[None], zeros, zeros.long(), torch.zeros(count, 0)
+    )

@@ -1,12 +1,16 @@
-"""Which observed variable measures which variable of the grid."""
+"""Which observed variable measures which variable of the grid, and how its units convert."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import xarray as xr
 
-from xguard.labels.axes import UNNAMED, listed, time_method
-from xguard.labels.gridded import Gridded
-from xguard.labels.variables import RAIN_STANDARD_NAME, is_rain
+from xguard.arguments import listed
+from xguard.grid.axes import UNNAMED, time_method
+from xguard.grid.gridded import Gridded
+from xguard.grid.units import as_water, conversion
+from xguard.grid.variables import RAIN_STANDARD_NAME, is_rain
 
 EXTREMES = ("minimum", "maximum")
 
@@ -20,7 +24,7 @@ def pair_all(
     match: Mapping[Hashable, Hashable],
     derived: Collection[Hashable],
 ) -> list[dict[Hashable, Hashable]]:
-    """For each source, the observed name of each grid variable that it measures.
+    """Find, for each source, the observed name of each grid variable that it measures.
 
     The `derived` variables have operators of their own, and pair with none.
     """
@@ -85,3 +89,29 @@ def _same_quantity(grid: xr.DataArray, observed: xr.DataArray) -> bool:
     wanted, given = time_method(grid.attrs), time_method(observed.attrs)
     # Instants average to a mean, and an unlabelled field may be either; neither is an extreme.
     return wanted == given or not {wanted, given} & {*EXTREMES, *["sum"] * (not rain)}
+
+
+@dataclass(frozen=True)
+class Amount:
+    """The `factor` and `offset` from observed to grid values, and whether either sums over time."""
+
+    factor: float
+    offset: float
+    observed_sum: bool = False
+    grid_sum: bool = False
+
+    @classmethod
+    def between(cls, observed: xr.DataArray, grid: xr.DataArray) -> "Amount":
+        own, wanted = observed.attrs.get("units") or None, grid.attrs.get("units")
+        source, target = as_water(own or wanted), as_water(wanted)
+        if source and target and (is_rain(observed) or is_rain(grid)):
+            return cls(source[0] / target[0], 0.0, not source[1], not target[1])
+        sums = time_method(grid.attrs) == "sum"
+        return cls(*conversion(own, wanted, f"The observed {observed.name!r}"), sums, sums)
+
+    def factors(self, observed_length: np.ndarray, step_length: np.ndarray) -> np.ndarray | float:
+        """Scale a sum as if its rate held for a whole step. One of unknown length is a step's."""
+        if not (self.observed_sum or self.grid_sum):
+            return self.factor
+        length = np.where(observed_length > 0, observed_length, step_length)
+        return self.factor * step_length**self.grid_sum / length**self.observed_sum

@@ -2,16 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from xguard.labels.axes import listed
-from xguard.labels.gridded import Gridded
-from xguard.priors.bounds import unwarped
+from xguard.arguments import listed
+from xguard.grid.gridded import Gridded
+from xguard.priors.anamorphosis import inverse_anamorphosis
+from xguard.transform import StateTransform
 
 Operators: TypeAlias = Mapping[Hashable, Callable[..., Tensor]]
 EXAMPLE = "operators={'speed': lambda u, v: torch.hypot(u, v)}"
@@ -19,9 +20,9 @@ EXAMPLE = "operators={'speed': lambda u, v: torch.hypot(u, v)}"
 
 @dataclass(frozen=True, eq=False)
 class Quantity:
-    """`arguments` holds the channels of each grid variable that it depends on, by name.
+    """Something that is observed. `arguments` holds the channels of each variable that it needs.
 
-    `bounds` are those of the arguments that a prior warps.
+    `bounds` are those of the arguments that have an anamorphosis.
     """
 
     name: Hashable
@@ -35,16 +36,18 @@ class Quantity:
         return any(len(channels) > 1 for channels in self.arguments.values())
 
     def __call__(self, channels: Tensor) -> Tensor:
-        """From each channel's weighted part (..., channels) to values (...)."""
+        """Map each channel's weighted part (..., channels) to values (...)."""
         given = {
-            name: unwarped(channels[..., own.start : own.stop].sum(-1), self.bounds.get(name))
+            name: inverse_anamorphosis(
+                channels[..., own.start : own.stop].sum(-1), self.bounds.get(name)
+            )
             for name, own in self.arguments.items()
         }
         return self.function(**given) if self.function else next(iter(given.values()))
 
 
 def quantities(gridded: Gridded, operators: Operators | None) -> list[Quantity]:
-    """The grid's variables, then the functions by name."""
+    """List the grid's variables, and then the user's functions by name."""
     if not isinstance(operators := {} if operators is None else operators, Mapping):
         raise ValueError(f"operators= names each function's observed variable, as in {EXAMPLE}.")
     own = dict(zip(map(str, gridded.variables), gridded.channels, strict=True))
@@ -52,8 +55,15 @@ def quantities(gridded: Gridded, operators: Operators | None) -> list[Quantity]:
     return plain + [_derived(name, operators[name], own) for name in sorted(operators, key=str)]
 
 
+def with_bounds(known: Sequence[Quantity], transform: StateTransform) -> list[Quantity]:
+    """Have the user's functions undo the anamorphosis, so that they get the grid's units."""
+    limits = zip(transform.powers, torch.tensor(transform.bounds).T, strict=False)
+    bounds = {name: own for name, own in limits if own[2] < 1}
+    return [replace(q, bounds=bounds) if q.function else q for q in known]
+
+
 def require_observed(known: Sequence[Quantity], offered: Collection[Hashable]) -> None:
-    """A misspelt name would otherwise leave its observations unused."""
+    """Refuse a function whose name is misspelt, which would leave its observations unused."""
     if absent := [q.name for q in known if q.function and q.name not in offered]:
         raise ValueError(
             f"operators= names {listed(absent)}, but the observations have {listed(offered)}. Use "
@@ -104,7 +114,7 @@ def _require_differentiable(quantity: Quantity, variables: int) -> None:
 
 
 def evaluate(known: Sequence[Quantity], which: np.ndarray, variables: np.ndarray) -> np.ndarray:
-    """For each row, the quantity number `which` of its `variables` (..., rows, variables)."""
+    """Evaluate, for each row, the quantity number `which` on `variables` (..., rows, variables)."""
     values = np.empty(variables.shape[:-1])
     for number in np.unique(which):
         own = torch.tensor(variables[..., which == number, :])

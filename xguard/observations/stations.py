@@ -1,120 +1,144 @@
-"""What the overlap of observations and grid teaches: each station's bias and error."""
+"""Each report's bias and error, from the best of what is known of its station."""
 
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
-from xguard.labels.calendars import DAY
-from xguard.labels.clock import Clock
-from xguard.observations.ledger import Ledger, find_sites
-from xguard.observations.reports import SITE
-from xguard.observations.timing import BLOCK
+from xguard.grid.clock import Clock
+from xguard.observations.bias import (
+    FEWEST_FOR_STATION,
+    StationBias,
+    add_departures,
+    bias_among_neighbours,
+    fit_station_bias,
+    height_bias,
+    pooled_variance,
+)
+from xguard.observations.bias_table import SavedBias
+from xguard.observations.outliers import outlying_departures
+from xguard.observations.representativeness import (
+    RepresentativenessError,
+    fit_representativeness_error,
+)
+from xguard.observations.sufficient_statistics import SufficientStatistics
+from xguard.observations.table import SITE, ObservationTable
+from xguard.transform import StateTransform
 
-FEWEST_FOR_STATION = 10  # overlapping reports
-FEWEST_FOR_VARIABLE = 3
-PRIOR_REPORTS = 10  # the weight of the other stations in a station's error
-CORRELATED_DAYS = 4  # departures persist for about this long, so a day is not a new sample
-TERMS = ("mean", "year_cos", "day_cos", "year_sin", "day_sin")
+SMALLEST_ERROR = 1e-3  # An estimated error is at least this share of the climate's deviation.
 
 
 @dataclass(frozen=True)
-class Habits:
-    """For each of `sites`: the bias's `weights` on TERMS, their covariance `doubt`, and `noise`.
+class StationStatistics:
+    """What is known of the stations, which a restart carries to the next call.
 
-    The last is the error variance about the bias, or NaN if unknown.
+    `departures` sums their differences from the grid, and `anomalies` those from the climate.
     """
 
-    sites: pd.DataFrame
-    weights: np.ndarray
-    doubt: np.ndarray
-    noise: np.ndarray
-
-    def at(
-        self, rows: pd.DataFrame, site: np.ndarray, clock: Clock
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The bias and error variance of `rows`, which are at these sites. NaN at site -1."""
-        bias, variance = np.full((2, len(rows)), np.nan)
-        known, step = np.flatnonzero(site >= 0), rows["step"].to_numpy()
-        for part in np.array_split(known, 1 + len(known) // BLOCK):
-            design, own = cycles(clock, step[part]), site[part]
-            bias[part] = (design * self.weights[own]).sum(1)
-            # The bias is itself uncertain, most of all in a season that the overlap did not have.
-            doubt = np.einsum("rij,ri,rj->r", self.doubt[own], design, design)
-            variance[part] = self.noise[own] + doubt
-        return bias, variance
-
-    def find(self, rows: pd.DataFrame) -> np.ndarray:
-        return find_sites(self.sites, rows)
+    departures: SufficientStatistics
+    anomalies: SufficientStatistics
+    representativeness: RepresentativenessError
 
 
-def taught(
-    rows: pd.DataFrame, departure: np.ndarray, clock: Clock, earlier: Ledger | None
-) -> Ledger:
-    """`earlier` with these departures, for each site and for each variable as a whole."""
-    overlaps = np.isfinite(departure)
-    rows, step = rows[overlaps], rows["step"].to_numpy()[overlaps]
-    samples, times = np.column_stack([cycles(clock, step), departure[overlaps]]), clock.keys(step)
-    ledger = earlier or Ledger.empty(rows[SITE], samples.shape[1])
-    ledger = ledger.adding(_pools(rows), times, samples)
-    stations = ~rows["on_grid"].to_numpy(bool)
-    return ledger.adding(rows[stations], times[stations], samples[stations]).pruned(
-        FEWEST_FOR_STATION
+@dataclass(frozen=True)
+class StationEstimates:
+    """What one call made of its stations.
+
+    `representativeness` is the one in use, to which the column `error_site` refers. `counts` holds
+    the number of stations whose bias came from each source.
+    """
+
+    biases: StationBias
+    representativeness: RepresentativenessError
+    counts: dict[str, int]
+    statistics: StationStatistics
+
+
+def estimate_stations(
+    table: ObservationTable,
+    departure: np.ndarray,
+    transform: StateTransform,
+    earlier: StationStatistics | None,
+    saved: SavedBias | None,
+    *,
+    corrects_bias: bool,
+) -> tuple[ObservationTable, StationEstimates]:
+    """Add each row's bias and error variance to the table.
+
+    They come from a `saved` table, or else from the `departure` from the grid, which is NaN where
+    it says nothing. Failing both, a bias follows from the station's height and its neighbours.
+    """
+    rows, gridded, stations = table.rows, transform.gridded, ~table["on_grid"]
+    clock = gridded.clock
+    sums = add_departures(rows, departure, clock, earlier.departures if earlier else None)
+    biases = fit_station_bias(sums, clock)
+    bias, variance = biases.at(rows, np.where(stations, biases.find(rows), -1), clock)
+    residual = np.where(stations & rows["error"].isna(), departure - np.nan_to_num(bias), np.nan)
+    learned = fit_representativeness_error(rows, residual, gridded.grid, clock)
+    if earlier and len(earlier.representativeness.sites) > len(learned.sites):
+        learned = earlier.representativeness
+    error_site, in_use, sources = learned.find(rows), learned, {"the overlap": np.isfinite(bias)}
+
+    if saved:
+        listed = (site := saved.find(rows)) >= 0
+        bias[listed], own = (values[listed] for values in saved.biases.at(rows, site, clock))
+        variance[listed] = np.where(np.isnan(own), variance[listed], own)
+        sources = {"the table": listed, "the overlap": sources["the overlap"] & ~listed}
+        if saved.shared:
+            rooted = np.flatnonzero(saved.shared.root.any(1))
+            error_site, in_use = np.where(np.isin(site, rooted), site, -1), saved.shared
+    variance = np.where(np.isnan(variance), pooled_variance(rows, sums), variance)
+    variance *= in_use.factor(error_site, table["step"], clock) ** 2
+
+    free, height = stations & np.isnan(bias), height_bias(rows, table.operator, transform)
+    bias = np.nan_to_num(np.where(free, height, bias))
+    anomalies = _anomalies(table, bias, clock, earlier.anomalies if earlier else None)
+    guess, uncertainty = bias_among_neighbours(rows, table.operator, free, anomalies, transform)
+    sources |= {"height": free & np.isfinite(height), "neighbours": guess != 0}
+
+    std = table["climate_std"]
+    bias, uncertainty = (bias + std * guess) * corrects_bias, std**2 * uncertainty * corrects_bias
+    counts = {name: rows["site"][own & rows["used"]].nunique() for name, own in sources.items()}
+    estimates = StationEstimates(
+        biases, in_use, counts, StationStatistics(sums, anomalies, learned)
     )
+    return _with_errors(table, bias, uncertainty, variance, error_site), estimates
 
 
-def _pools(rows: pd.DataFrame) -> pd.DataFrame:
-    """A site that stands for all of a variable's, in each layer."""
-    layer = rows["layer"].round().astype(int)
-    nowhere = dict.fromkeys(SITE[1:-1], np.int8(-1)) | {"station": "", "layer": layer}
-    return rows[["quantity"]].assign(**nowhere, site=layer * 2**16 + rows["variable"].astype(int))
+def _anomalies(
+    table: ObservationTable, bias: np.ndarray, clock: Clock, earlier: SufficientStatistics | None
+) -> SufficientStatistics:
+    """Add the stations' standardised anomalies, less their `bias`, to the `earlier` sums."""
+    anomaly = table["anomaly"] - bias
+    own = ~table["on_grid"] & table["used"] & (table["climate_std"] > 0) & np.isfinite(anomaly)
+    own[own] = ~outlying_departures(table.rows[own], anomaly[own])
+    rows, sums = table.rows[own], earlier or SufficientStatistics.empty(table.rows[SITE], 2)
+    samples = np.column_stack([np.ones(len(rows)), anomaly[own] / rows["climate_std"]])
+    times = clock.keys(rows["step"].to_numpy())
+    return sums.adding(rows, times, samples).pruned(FEWEST_FOR_STATION)
 
 
-def pooled_variance(rows: pd.DataFrame, ledger: Ledger) -> np.ndarray:
-    """The mean squared departure of each row's variable; NaN if it never overlapped the grid."""
-    count, squares = ledger.products[:, 0, 0], ledger.products[:, -1, -1]
-    mean_square = np.where(count >= FEWEST_FOR_VARIABLE, squares, np.nan) / count
-    return np.append(mean_square, np.nan)[ledger.find(_pools(rows))]
-
-
-def learn_habits(ledger: Ledger, clock: Clock) -> Habits:
-    """A cyclic bias and a constant error for each station, shrunk where the overlap is short."""
-    placed = ledger.sites["row"].to_numpy() >= 0
-    regular = ledger.where(placed & (ledger.products[:, 0, 0] >= FEWEST_FOR_STATION))
-    persistence = max(1, CORRELATED_DAYS * DAY / min(clock.step, DAY)) if clock.calendar else 1
-    persistence = 1 if clock.calendar and clock.step > CORRELATED_DAYS * DAY else persistence
-    count, terms = len(regular.sites), len(TERMS)
-    weights, doubt, noise = (
-        np.zeros((count, terms)),
-        np.zeros((count, terms, terms)),
-        np.zeros(count),
+def _with_errors(
+    table: ObservationTable,
+    bias: np.ndarray,
+    uncertainty: np.ndarray,
+    variance: np.ndarray,
+    error_site: np.ndarray,
+) -> ObservationTable:
+    """Enter the estimates, where a given error comes first. A bias's `uncertainty` adds to it."""
+    given, met = table["error"], ~np.isnan(table["departure"])
+    estimated, floor = np.isnan(given), (SMALLEST_ERROR * table["climate_std"]) ** 2
+    # Departures from a poor grid say how poor that is, and little of the station.
+    poor = (table["background_weight"] < 1) & ~met
+    variance = np.where(estimated, np.where(poor, np.nan, np.maximum(variance, floor)), given**2)
+    # No bias makes a dry day wet.
+    bias = np.where((table["power"] < 1) & (table["value"] <= 0), 0, bias)
+    known = estimated & ~np.isnan(variance)
+    return table.assign(
+        bias=bias,
+        debiased=table["value"] - bias,
+        variance=variance + uncertainty,
+        estimated=estimated,
+        characterised=known & (error_site >= 0),
+        # Against a background, what stations share is counted as the background's error.
+        error_site=np.where(known & ~met & ~table["on_grid"], error_site, -1),
     )
-    for own in regular.sites.groupby("quantity", observed=True).indices.values():
-        weights[own], doubt[own], noise[own] = _regress(regular.products[own], persistence)
-    return Habits(regular.sites, weights, doubt, noise)
-
-
-def cycles(clock: Clock, steps: np.ndarray) -> np.ndarray:
-    """TERMS at these steps. Those of a cycle that the steps do not resolve are zero."""
-    unique, repeats = np.unique(steps, return_inverse=True)
-    resolved = np.array([clock.step < 200 * DAY, clock.step < DAY]) * bool(clock.calendar)
-    angle = 2 * np.pi * clock.phase(unique)
-    ones = np.ones((len(unique), 1))
-    return np.concatenate([ones, resolved * np.cos(angle), resolved * np.sin(angle)], 1)[repeats]
-
-
-def _regress(products: np.ndarray, persistence: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    gram, moments, total = products[:, :-1, :-1], products[:, :-1, -1], products[:, -1, -1]
-    count = gram[:, 0, 0]
-    mean = moments[:, 0] / count
-    scatter = max((total - count * mean**2).sum() / count.sum(), 0)
-    # Prior variances: the mean's from all stations, and a cycle's a quarter of the scatter.
-    ridge = np.full(len(TERMS), 4.0 * persistence)
-    ridge[0] = persistence * scatter / max(np.mean(mean**2), 1e-300)
-    inverse = np.linalg.inv(gram + np.diag(ridge))
-    weights = np.einsum("sij,sj->si", inverse, moments)
-
-    fitted = np.einsum("sij,sj->si", gram, weights)
-    squares = (total + (weights * (fitted - 2 * moments)).sum(1)).clip(0)
-    noise = (squares + PRIOR_REPORTS * squares.sum() / count.sum()) / (count - 1 + PRIOR_REPORTS)
-    return weights, persistence * noise[:, None, None] * inverse, noise

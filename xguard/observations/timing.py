@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from xguard.labels.axes import time_method
-from xguard.labels.calendars import (
+from xguard.grid.axes import time_method
+from xguard.grid.calendars import (
     DAY,
     calendar_of,
     month_starts,
@@ -15,17 +15,16 @@ from xguard.labels.calendars import (
     to_labels,
     to_numbers,
 )
-from xguard.labels.clock import MONTH, TOLERANCE
-from xguard.labels.gridded import Gridded
-from xguard.labels.months import MonthClock
-from xguard.observations.reading import edges
+from xguard.grid.clock import MONTH, STEP_TOLERANCE, MonthClock
+from xguard.grid.gridded import Gridded
+from xguard.observations.io.flattening import edges
 
-BLOCK = 2**19  # rows that are worked on at once
-LONG = 1.2  # steps; a month of 31 days is still one
+ROWS_AT_ONCE = 2**19  # This many rows are worked on at once.
+LONG = 1.2  # A mean over more than this many steps covers several. A month of 31 days is still one.
 
 
 def with_intervals(table: xr.Dataset, name: Hashable, gridded: Gridded) -> xr.Dataset:
-    """With time bounds for values that span some time, and whose source gives none.
+    """Add time bounds to values that span some time, and whose source gives none.
 
     Reports a day or more apart stand for their calendar day, and monthly or yearly ones for their
     month or year. More frequent ones are centred on their labels.
@@ -34,13 +33,14 @@ def with_intervals(table: xr.Dataset, name: Hashable, gridded: Gridded) -> xr.Da
     if edges(table, name, "time") or not len(times) or not gridded.clock.calendar:
         return table
     numbers = to_numbers(times)
-    spacing = _spacing(table, numbers)
+    spacing = _report_spacing(table, numbers)
     month, into = split_months(times)
     yearly, monthly = np.abs(spacing / MONTH - 12) < 0.2, np.abs(spacing / MONTH - 1) < 0.1
     first, months = month - month % 12 * yearly, np.where(yearly, 12, 1)
-    if isinstance(gridded.clock, MonthClock):  # where a lone report is of a whole step
+    # On a monthly grid, a lone report stands for a whole step.
+    if isinstance(gridded.clock, MonthClock):
         spacing = np.where(np.isnan(spacing) | (spacing > 0.9 * MONTH), np.nan, spacing)
-    # Those of a coarse grid's own step may just have been thinned.
+    # Reports at a coarse grid's own step may just have been thinned.
     spacing = np.where(
         spacing >= 0.9 * max(gridded.clock.step, DAY), max(gridded.clock.step, DAY), spacing
     )
@@ -59,8 +59,8 @@ def with_intervals(table: xr.Dataset, name: Hashable, gridded: Gridded) -> xr.Da
     return table.assign_coords(time_lower=("obs", lower), time_upper=("obs", upper))
 
 
-def _spacing(table: xr.Dataset, numbers: np.ndarray) -> np.ndarray:
-    """How often each report's station reports, to the minute. Missed reports do not count."""
+def _report_spacing(table: xr.Dataset, numbers: np.ndarray) -> np.ndarray:
+    """Find how often each report's station reports, to the minute. Missed reports do not count."""
     places = {n: table[n].values for n in ("station", "lat", "lon") if n in table.variables}
     places = places or {"anywhere": np.zeros(len(numbers))}
     frame = pd.DataFrame(places | {"time": numbers})
@@ -74,7 +74,7 @@ def _spacing(table: xr.Dataset, numbers: np.ndarray) -> np.ndarray:
 
 
 def lengths(table: xr.Dataset, name: Hashable) -> np.ndarray:
-    """Of each value's interval, in seconds or the time's own numbers. NaN if it has none."""
+    """Return the length of each value's interval, in seconds or the time's own numbers, or NaN."""
     if bounds := edges(table, name, "time"):
         return np.abs(to_numbers(bounds[1]) - to_numbers(bounds[0]))
     return np.full(table.sizes["obs"], np.nan)
@@ -83,7 +83,7 @@ def lengths(table: xr.Dataset, name: Hashable) -> np.ndarray:
 def timings(
     gridded: Gridded, variable: Hashable, table: xr.Dataset, name: Hashable
 ) -> dict[str, np.ndarray]:
-    """For each time: its `step`, and its `offset` from that step's centre.
+    """Return each time's `step`, and its `offset` from that step's centre.
 
     A mean over more than one step has its `duration` in steps, and the offset is that of its end.
     """
@@ -91,7 +91,8 @@ def timings(
     position = start = end = clock.position(table["time"].values.ravel())
     if bounds := edges(table, name, "time"):
         if gridded.time_method(variable) is None and clock.calendar and clock.step == DAY:
-            centre = 0.5 - clock.origin % DAY / DAY  # daily fields that meet daily means are such
+            # Daily fields that meet daily means are taken to be such means.
+            centre = 0.5 - clock.origin % DAY / DAY
         start, end = np.sort([clock.position(edge) for edge in bounds], 0)
         # The end of a day may be one that the grid's calendar lacks.
         span = np.abs(to_numbers(bounds[1]) - to_numbers(bounds[0])) / clock.step
@@ -114,17 +115,17 @@ def timings(
 
 
 def steps_within(end: np.ndarray, duration: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first and last step that an interval overlaps. A step reaches half-way to the next."""
-    return np.floor(end - duration + 0.5 + TOLERANCE), np.ceil(end - 0.5 - TOLERANCE)
+    """Return the first and last step that an interval overlaps. Steps meet half-way."""
+    return np.floor(end - duration + 0.5 + STEP_TOLERANCE), np.ceil(end - 0.5 - STEP_TOLERANCE)
 
 
 def labelled_steps(
     gridded: Gridded, variable: Hashable, part: xr.Dataset, name: Hashable
 ) -> np.ndarray:
-    """The steps of the time labels in `part`, whether or not they have a value."""
+    """Return the steps of the time labels in `part`, whether or not they have a value."""
     time, blocks = part.variables["time"], [part]
-    if time.size > BLOCK:
-        starts = range(0, time.shape[0], max(1, BLOCK * time.shape[0] // time.size))
+    if time.size > ROWS_AT_ONCE:
+        starts = range(0, time.shape[0], max(1, ROWS_AT_ONCE * time.shape[0] // time.size))
         blocks = [part.isel({time.dims[0]: slice(i, i + starts.step)}) for i in starts]
     found = []
     for block in blocks:
@@ -142,7 +143,7 @@ def labelled_steps(
 
 
 def is_instant(gridded: Gridded, variable: Hashable) -> bool:
-    """A daily field that does not say so is more likely a mean."""
+    """Return whether a frame is an instant. A daily field that does not say is taken for a mean."""
     method, clock = gridded.time_method(variable), gridded.clock
     return method == "point" or (method is None and (not clock.calendar or clock.step < DAY))
 

@@ -7,10 +7,11 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from xguard.labels.axes import MEMBER_DIMS, as_dataset, find, listed
-from xguard.labels.units import conversion
-from xguard.observations.reading import Source, read_observations
-from xguard.plots import fields, scores
+from xguard.arguments import listed
+from xguard.grid.axes import MEMBER_DIMS, as_dataset, find
+from xguard.grid.units import conversion
+from xguard.observations.io.sources import Source, read_observations
+from xguard.plots import curves, ensembles
 
 
 def plot(
@@ -39,7 +40,7 @@ def plot(
     if "departure_before" in ds:
         _require_kind(kind, "departures")
         name = _one_of(np.unique(ds["variable"].values).tolist(), variable)
-        return scores.departures(ds.isel(obs=ds["variable"].values == name))
+        return curves.departures(ds.isel(obs=ds["variable"].values == name))
     scored = [
         str(n).removesuffix("rank_histogram") for n in ds if str(n).endswith("rank_histogram")
     ]
@@ -54,7 +55,7 @@ def plot(
         )
     _require_kind(kind, "stamps")
     field = ds[_one_of([n for n in ds.data_vars if member in ds[n].dims], variable)]
-    field = field.rename({member: fields.MEMBER}) if member != fields.MEMBER else field
+    field = field.rename({member: ensembles.MEMBER}) if member != ensembles.MEMBER else field
     return _plot_ensemble(field, kind, time, obs, reference)
 
 
@@ -73,13 +74,13 @@ def _plot_scores(ds: xr.Dataset, prefix: str, kind: str | None) -> Figure:
     _require_kind(kind, "skill", "ranks")
     kept = ds[f"{prefix}rmse"].dims
     if kind == "ranks" or not (kind or kept):
-        return scores.rank_histogram(ds.compute(), prefix)
+        return curves.rank_histogram(ds.compute(), prefix)
     if len(kept) != 1:
         raise ValueError(
             f"Skill is drawn along one dimension, and these have {listed(kept)}. Select from "
             "them, or call verify(by='lead')."
         )
-    return scores.skill(ds.compute(), prefix)
+    return curves.skill(ds.compute(), prefix)
 
 
 def _plot_ensemble(
@@ -91,7 +92,7 @@ def _plot_ensemble(
     field = field.squeeze(
         [d for d in field.dims if field.sizes[d] == 1 and d not in field[name].dims]
     )
-    space = [dim for dim in field.dims if dim not in (fields.MEMBER, *field[name].dims)]
+    space = [dim for dim in field.dims if dim not in (ensembles.MEMBER, *field[name].dims)]
     if field[name].ndim > 1 or len(space) > 2 or "trajectory" in space:
         raise ValueError(
             f"The ensemble is on {listed(field.dims)}: too many for one picture. Select a "
@@ -107,8 +108,8 @@ def _plot_ensemble(
     if not (field := field.compute()).count():
         raise ValueError("The ensemble is all NaN here. Select a place inside its domain.")
     if not space:
-        return fields.fan(field, name, _beside(reference, field, name))
-    draw = fields.stamps if kind else fields.mean_and_spread
+        return ensembles.fan(field, name, _beside(reference, field, name))
+    draw = ensembles.stamps if kind else ensembles.mean_and_spread
     return draw(field, name, None if obs is None else read_observations(obs))
 
 

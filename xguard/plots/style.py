@@ -9,17 +9,17 @@ from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 
-from xguard.labels.axes import UNNAMED, holds_dates
-from xguard.labels.calendars import DAY, to_numbers
-from xguard.labels.units import is_temperature
+from xguard.grid.axes import UNNAMED, holds_dates
+from xguard.grid.calendars import DAY, to_numbers
+from xguard.grid.units import is_temperature
 
-SIGNED_SHARE = 0.1  # of the values on the lesser side of zero
+SIGNED_SHARE = 0.1  # A field is signed if this share of its values is on the lesser side of zero.
 
 
 def panels(
     rows: int, columns: int, size: tuple[float, float], **options: Any
 ) -> tuple[Figure, Any]:
-    """Each of `size` inches, in an array (rows, columns)."""
+    """Make a figure with an array (rows, columns) of panels, each of `size` inches."""
     whole = columns * size[0], rows * size[1] + 0.4
     return pyplot.subplots(
         rows, columns, figsize=whole, squeeze=False, layout="constrained", **options
@@ -27,7 +27,7 @@ def panels(
 
 
 def plain(text: object) -> str:
-    """Matplotlib would read what lies between dollar signs as mathematics."""
+    """Escape dollar signs, between which matplotlib would read mathematics."""
     return str(text).replace("$", r"\$")
 
 
@@ -41,7 +41,7 @@ def with_units(text: str, values: xr.DataArray) -> str:
 
 
 def colours(field: xr.DataArray) -> dict[str, Any]:
-    """Diverging only where zero means something, as it does not in degrees Celsius."""
+    """Choose diverging colours only where zero means something, as it does not in Celsius."""
     values = field.values[np.isfinite(field.values)]
     if not values.size:
         return {}

@@ -1,4 +1,4 @@
-"""Priors, their training and their file format. Arrays only: nothing here knows a label.
+"""Priors: Markov models of the state, and their file format. Nothing here knows a label.
 
 A state is a flat vector of `variables * cells` values. Except in `Climatology`, states are
 standardised anomalies, and zero outside the domain.

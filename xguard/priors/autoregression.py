@@ -6,20 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from xguard.grid.geometry import Geometry
 from xguard.priors.frames import Frames, pieces
-from xguard.priors.geometry import Geometry
 
 ORDERS = (1, 2, 4)
 RIDGES = tuple(10 ** (k / 2) for k in range(-10, 5))
-SHARED_RIDGE = 1e-3  # the stencil common to all cells has far more data, so far less ridge
+SHARED_RIDGE = 1e-3  # The stencil that all cells share has far more data, and so far less ridge.
 WEIGHT_LIMIT = 2**24
 LARGEST_GROWTH = 0.999
-DIED_OUT = 1e-7  # far less than one lasting mode would keep of a random start
+DIED_OUT = 1e-7  # One lasting mode would keep far more than this of a random start.
 LONGEST_MEMORY = 1000
 
 
 class Autoregression(nn.Module):
-    """The mean of the next frame, given `history` (batch, order, state), oldest first.
+    """Gives the mean of the next frame from a `history` (batch, order, state), oldest first.
 
     `weights` is (variables, cells, order, variables, offsets), with one cell if all share it.
     """
@@ -49,10 +49,10 @@ class Autoregression(nn.Module):
 def fit_autoregression(
     frames: Frames, geometry: Geometry, *, order: int | None, homogeneous: bool
 ) -> tuple[Autoregression, Tensor]:
-    """Stable dynamics, and for each variable the ratio of held-out to in-sample error.
+    """Fit stable dynamics, and return each variable's ratio of held-out to in-sample error too.
 
-    Each cell's stencil is shrunk towards one shared by all cells, the more so the farther and
-    older the predictor. The ridge, and `order` if None, are cross-validated.
+    Each cell's stencil is shrunk towards one shared by all cells, the more so the farther and older
+    the predictor. The ridge, and `order` if None, are cross-validated.
     """
     offsets = _stencil(geometry)
     per_lag = geometry.variables * len(offsets)
@@ -81,12 +81,12 @@ def fit_autoregression(
     if growth > LARGEST_GROWTH:
         damping = (LARGEST_GROWTH / growth) ** torch.arange(order, 0, -1)
         dynamics.weights.mul_(damping[:, None, None])
-    optimism = errors[order, ridge] / problem.in_sample_error(order, ridge)
-    return dynamics, optimism.sqrt().clamp(1, 10).float()
+    held_out_ratio = errors[order, ridge] / problem.in_sample_error(order, ridge)
+    return dynamics, held_out_ratio.sqrt().clamp(1, 10).float()
 
 
 def memory(dynamics: Autoregression, history: Tensor) -> int:
-    """Steps after which a forecast from `history` keeps under 3% of its amplitude."""
+    """Count the steps after which a forecast from `history` keeps under 3% of its amplitude."""
     floor = 0.03 * float(history[:, -1].norm())
     for step in range(1, LONGEST_MEMORY):
         history = shifted(history, dynamics(history))
@@ -96,12 +96,12 @@ def memory(dynamics: Autoregression, history: Tensor) -> int:
 
 
 def shifted(history: Tensor, frame: Tensor) -> Tensor:
-    """`history` one step later."""
+    """Return `history` one step later, ending in `frame`."""
     return torch.cat([history[:, 1:], frame[:, None]], 1)
 
 
 def _stencil(geometry: Geometry) -> Tensor:
-    """Offsets on rings of growing radius, so that a few predictors reach far."""
+    """Return offsets on rings of growing radius, so that a few predictors reach far."""
     longest = max(geometry.shape)
     if min(geometry.shape) == 1:
         radii = [r for r in (1, 2, 3, 4, 6, 8, 12, 16) if r <= max(1, longest // 4)]
@@ -113,7 +113,7 @@ def _stencil(geometry: Geometry) -> Tensor:
 
 
 def _growth(dynamics: Autoregression, geometry: Geometry, steps: int = 200) -> float:
-    """The spectral radius, by power iteration; only roughly if it is well below one."""
+    """Estimate the spectral radius by power iteration, and only roughly if it is well below one."""
     generator = torch.Generator().manual_seed(0)
     history, rate = torch.randn(1, dynamics.order, geometry.size, generator=generator), 0.0
     history, left = history / history.norm(), 1.0
@@ -150,7 +150,7 @@ class _Regression:
         self.total = self.held.sum(0)
 
     def _moments(self, cells: Tensor, order: int, ends: Tensor) -> Tensor:
-        """Sums of products of the targets and then the predictors, (cells, k, k)."""
+        """Return the second moments (cells, k, k) of the targets and then the predictors."""
         moments = []
         for part in pieces(cells, order * self.per_lag * self.series.shape[1]):
             around = self.series[self.sources[part]]
@@ -192,7 +192,7 @@ class _Regression:
         return self._error(self.total, self._weights(self.total, self.total, order, ridge), order)
 
     def solve(self, order: int, ridge: float) -> Tensor:
-        """Weights for every cell, laid out for `Autoregression`."""
+        """Return the weights of every cell, laid out for `Autoregression`."""
         cells = torch.arange(1 if self.homogeneous else self.geometry.cells)
         pooled, parts = self.total.mean(0, keepdim=True), []
         for part in pieces(cells, (order * self.per_lag) ** 2):

@@ -6,22 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xguard.priors.bounds import unwarped, warped
+from xguard.priors.anamorphosis import anamorphosis, inverse_anamorphosis
+from xguard.priors.forced_response import Response
 from xguard.priors.frames import FOLDS, Frames, pieces
-from xguard.priors.response import Response
 
 ANNUAL_ORDERS = 3
-LARGEST_SWING = 0.6  # of the standard deviation over the year, relative to its mean
-# Ridge on the first annual harmonic, and its growth with each further one. Never zero, because
-# free harmonics fitted to part of a year are wild in the rest.
+# The standard deviation varies over the year by at most this share of its mean.
+LARGEST_SWING = 0.6
+# Each pair is a ridge on the first annual harmonic, and its growth with each further one. None is
+# zero, because free harmonics fitted to part of a year are wild in the rest.
 RIDGES = ((1e-3, 1), (1e-3, 10), (1e-3, 100), (1e-3, 1e4), (1e-2, 1e4), (0.1, 1e4), (1e4, 1))
-# Of a block, left out on either side of a held-out one. A cold month spans both, and would
-# otherwise pass for part of the cycle.
+# This share of a block is left out on either side of a held-out one. A cold month spans both, and
+# would otherwise pass for part of the cycle.
 MARGIN = 0.6
 
 
 def harmonics(fraction: Tensor, orders: int) -> Tensor:
-    """1, cos, sin, cos 2, sin 2, ... of a fraction of a cycle, as (..., 1 + 2 * orders)."""
+    """Return 1, cos, sin, cos 2, sin 2, ... of a fraction of a cycle, as (..., 1 + 2 * orders)."""
     if not orders:
         return torch.ones_like(fraction)[..., None]
     angle = 2 * math.pi * fraction
@@ -35,11 +36,11 @@ def _design(phase: Tensor, annual: int, daily: int) -> Tensor:
 
 
 class Climatology(nn.Module):
-    """x = mean(t) + scale(t) z, between the record's units and standardised anomalies z.
+    """The map x = mean(t) + scale(t) z, between the record's units and standardised anomalies z.
 
-    `cycle` is (annual terms, daily terms, state) and `deviation` (annual terms, state). The mean
-    is NaN outside the domain; the scale is zero there and for constants. With `bounds`, both are
-    of warped values. A phase may hold the `response` to forcings after its two fractions.
+    `cycle` is (annual terms, daily terms, state) and `deviation` (annual terms, state). The mean is
+    NaN outside the domain; the scale is zero there and for constants. With `bounds`, both apply
+    after the anamorphosis. A phase may hold the `response` to forcings after its two fractions.
     """
 
     bounds: Tensor | None
@@ -67,22 +68,22 @@ class Climatology(nn.Module):
         return cycle + phase[..., 2:] if phase.shape[-1] > 2 else cycle
 
     def forced(self, phase: Tensor, drivers: Tensor | None) -> Tensor:
-        """`phase` (frames, 2) with the response to these `drivers`."""
+        """Append the response to these `drivers` to `phase` (frames, 2)."""
         return torch.cat([phase, self.response(drivers)], 1) if self.response else phase
 
     def scale(self, phase: Tensor) -> Tensor:
         return _design(phase, len(self.deviation) // 2, 0) @ self.deviation
 
     def encode(self, values: Tensor, phase: Tensor) -> Tensor:
-        """Anomalies of `values` (..., frames, state) at `phase` (frames, 2)."""
-        scale, values = self.scale(phase), warped(values, self.bounds)
+        """Return the anomalies of `values` (..., frames, state) at `phase` (frames, 2)."""
+        scale, values = self.scale(phase), anamorphosis(values, self.bounds)
         return torch.where(scale > 0, (values - self.mean(phase)) / scale, 0).float()
 
     def decode(self, anomalies: Tensor, phase: Tensor) -> Tensor:
-        return unwarped(self.mean(phase) + self.scale(phase) * anomalies, self.bounds)
+        return inverse_anamorphosis(self.mean(phase) + self.scale(phase) * anomalies, self.bounds)
 
     def converted(self, factor: Tensor, offset: Tensor) -> "Climatology":
-        """The same for `factor * x + offset`, as in other units."""
+        """Return the climatology of `factor * x + offset`, as in other units."""
         bounds, response = self.bounds, self.response
         if bounds is not None:
             power, bounds = bounds[2], torch.cat([bounds[:2] * factor + offset, bounds[2:]])
@@ -94,7 +95,7 @@ class Climatology(nn.Module):
         return Climatology(cycle, self.deviation * factor, bounds, response)
 
     def standardise(self, frames: Frames) -> Frames:
-        """As anomalies, with NaN in any holes."""
+        """Turn `frames` into anomalies, with NaN in any holes."""
         anomalies = torch.empty(frames.values.shape)
         for rows in pieces(torch.arange(len(frames)), anomalies.shape[1]):
             drivers = None if frames.drivers is None else frames.drivers[rows]
@@ -103,7 +104,7 @@ class Climatology(nn.Module):
         return frames.replacing(values=anomalies, drivers=None)
 
     def season(self, phase: Tensor) -> Tensor:
-        """Where `phase` lies in the cycles that the record has, as inputs for a network."""
+        """Say where `phase` lies in the cycles that the record has, as inputs for a network."""
         year = harmonics(phase[:, 0], min(self.annual, 1))[:, 1:]
         return torch.cat([year, harmonics(phase[:, 1], min(self.daily, 1))[:, 1:]], 1).float()
 
@@ -111,11 +112,11 @@ class Climatology(nn.Module):
 def fit_climatology(
     frames: Frames, variables: int, *, annual: bool, daily: int, homogeneous: bool
 ) -> tuple[Climatology, Tensor]:
-    """Ridge regression on harmonics, with the ridge cross-validated for each variable.
+    """Regress on harmonics, with a ridge that is cross-validated for each variable.
 
     `frames` are complete. `daily` is the number of harmonics of the day. A `homogeneous` system
-    gets one climatology for all cells. Also returns how much larger each variable's anomalies are
-    in data that the cycle was not fitted to.
+    gets one climatology for all cells. This also returns each variable's held-out ratio: how much
+    larger its anomalies are in data that the cycle was not fitted to.
     """
     orders = ANNUAL_ORDERS if annual else 0
     design = _design(frames.phase, orders, daily)
@@ -125,12 +126,12 @@ def fit_climatology(
         penalty[0] = 0
     seasons = _design(frames.phase, min(orders, 1), 0)
 
-    cycles, deviations, optimism = [], [], []
+    cycles, deviations, held_out_ratio = [], [], []
     for values in frames.values.chunk(variables, 1):
         inside = values[0].isfinite().nonzero()[:, 0]
         probe = values[:, inside[:: max(1, len(inside) // 256)]].double()
         smoother, ratio = _best_smoother(design, probe, frames, penalties)
-        optimism.append(1.0 if homogeneous else min(ratio, 3.0))
+        held_out_ratio.append(1.0 if homogeneous else min(ratio, 3.0))
         cycle = torch.full((design.shape[1], values.shape[1]), torch.nan, dtype=torch.float64)
         deviation = torch.zeros(seasons.shape[1], values.shape[1], dtype=torch.float64)
         for cells in pieces(inside, len(frames)):
@@ -149,24 +150,26 @@ def fit_climatology(
             deviation[:] = deviation.mean(1, keepdim=True)
         cycles.append(cycle.view(1 + 2 * orders, 1 + 2 * daily, -1))
         deviations.append(deviation)
-    return Climatology(torch.cat(cycles, -1), torch.cat(deviations, -1)), torch.tensor(optimism)
+    return Climatology(torch.cat(cycles, -1), torch.cat(deviations, -1)), torch.tensor(
+        held_out_ratio
+    )
 
 
 def plain_cycles(phase: Tensor, *, annual: bool, daily: int) -> tuple[Tensor, Tensor]:
-    """A design matrix of a few harmonics, and its smoother, for use before the cycle is known."""
+    """Return a design matrix of a few harmonics and its smoother, to use before the real fit."""
     design = _design(phase, 2 * annual, daily)
     return design, _smoother(design, 1e-3 * (torch.arange(design.shape[1]) > 0).double())
 
 
 def _smoother(design: Tensor, penalty: Tensor) -> Tensor:
-    """The matrix that takes a time series to its ridge coefficients."""
+    """Return the matrix that takes a time series to its ridge coefficients."""
     return torch.linalg.solve(design.T @ design + len(design) * penalty.diag(), design.T)
 
 
 def _best_smoother(
     design: Tensor, values: Tensor, frames: Frames, penalties: list[Tensor]
 ) -> tuple[Tensor, float]:
-    """Also returns the ratio of its held-out to its in-sample RMSE."""
+    """Choose a smoother by cross-validation, and return it with its held-out ratio of RMSE."""
     fold = frames.fold
     margin = int(MARGIN * len(frames) / len(frames.block.unique()))
 
@@ -187,7 +190,7 @@ def _best_smoother(
 
 
 def _deviation(anomalies: Tensor, seasons: Tensor) -> Tensor:
-    """Coefficients of the standard deviation on `seasons`, kept well above zero all year."""
+    """Regress the standard deviation on `seasons`, keeping it well above zero all year."""
     size = anomalies.abs()
     shape = _smoother(seasons, torch.tensor([0, 0.08, 0.08])[: seasons.shape[1]]) @ size
     shape = shape / shape[0].clamp_min(1e-300)
@@ -197,10 +200,10 @@ def _deviation(anomalies: Tensor, seasons: Tensor) -> Tensor:
 
 
 def is_homogeneous(frames: Frames, variables: int) -> bool:
-    """Whether every cell has the same mean and mean square, to within sampling noise.
+    """Test whether every cell has the same mean and mean square, to within sampling noise.
 
-    An analysis of variance between folds. Pooling such cells matters: per-cell estimates carry
-    noise that a convolutional network cannot undo.
+    This is an analysis of variance between folds. Pooling such cells matters, because estimates for
+    single cells carry noise that a convolutional network cannot undo.
     """
     if not bool(frames.values[0].isfinite().all()):
         return False

@@ -1,15 +1,18 @@
 """A spatial covariance as an operator, F Fᵀ with a block-sparse factor F."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-GROUP_VALUES = 2**21  # in the tiles of one product, so that they stay in a processor's cache
+from xguard.priors.storage import section
+
+# One product takes tiles of about this many values, so that they stay in a processor's cache.
+GROUP_VALUES = 2**21
 
 Normal = Callable[[int], Tensor]
-"""Returns fresh standard normal numbers, (members, count)."""
+"""A source of fresh standard normal numbers, which gives (members, count) for a count."""
 
 
 class Patches(nn.Module):
@@ -18,12 +21,12 @@ class Patches(nn.Module):
     def __init__(self, index: Tensor, factor: Tensor, *, saved: bool = True) -> None:
         super().__init__()
         self.index = nn.Buffer(index, persistent=saved)
-        # Contiguous as when loaded, so that sums round alike.
+        # The factor is contiguous, as it is when loaded, so that sums round alike.
         self.factor = nn.Buffer(factor.contiguous(), persistent=saved)
         self.columns = factor.shape[0] * factor.shape[2]
 
     def project(self, states: Tensor) -> Tensor:
-        """Fᵀ v, from (batch, state) to (batch, columns)."""
+        """Return Fᵀ v, from (batch, state) to (batch, columns)."""
         table = states.T.contiguous()
         parts = [
             self.factor[tiles].mT @ F.embedding(self.index[tiles], table)
@@ -32,7 +35,7 @@ class Patches(nn.Module):
         return torch.cat(parts).flatten(0, 1).T
 
     def expand(self, coefficients: Tensor, size: int) -> Tensor:
-        """F c, from (batch, columns) to (batch, size)."""
+        """Return F c, from (batch, columns) to (batch, size)."""
         total = coefficients.new_zeros(size, len(coefficients))
         by_tile = coefficients.T.unflatten(0, (len(self.factor), -1))
         for tiles in self._groups(len(coefficients)):
@@ -73,19 +76,32 @@ class Covariance(nn.Module):
     def __init__(self, patches: Sequence[Patches], nugget: Tensor) -> None:
         super().__init__()
         self.patches = list(patches)
-        self.levels = nn.ModuleList(patches)  # so that they move and are saved with this module
+        # Registering the patches makes them move and be saved with this module.
+        self.levels = nn.ModuleList(patches)
         self.nugget = nn.Buffer(nugget)
         self.size = len(nugget)
         self.white = bool(nugget.any())
 
+    @classmethod
+    def restore(cls, tensors: Mapping[str, Tensor]) -> "Covariance":
+        """Build a covariance from its `state_dict`."""
+        count = sum(name.endswith((".factor", ".kernel")) for name in tensors)
+        parts = (section(tensors, f"levels.{i}") for i in range(count))
+        levels = [
+            Circulant(**own) if "kernel" in own else Patches(own["index"], own["factor"])
+            for own in parts
+        ]
+        return cls(levels, tensors["nugget"])
+
     def forward(self, states: Tensor) -> Tensor:
-        """The product with `states` (batch, state)."""
+        """Multiply `states` (batch, state) by the covariance."""
         product = states * self.nugget**2
         for level in self.patches:
             product = product + level.expand(level.project(states), self.size)
         return product
 
     def sample(self, normal: Normal) -> Tensor:
+        """Draw (members, state) from N(0, F Fᵀ + diag(nugget²))."""
         parts = [level.expand(normal(level.columns), self.size) for level in self.patches]
         if self.white or not parts:
             parts.append(self.nugget * normal(self.size))
@@ -99,5 +115,5 @@ class Covariance(nn.Module):
         return total
 
     def scaled(self, factor: Tensor) -> "Covariance":
-        """The covariance of `factor` (state,) times the variable."""
+        """Return the covariance of `factor` (state,) times the variable."""
         return Covariance([level.scaled(factor) for level in self.patches], self.nugget * factor)

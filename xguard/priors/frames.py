@@ -1,4 +1,4 @@
-"""Training data as the priors see it: blocks of time, read a bounded number at once."""
+"""A training record as the priors see it: blocks of time, of which only some are in memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +7,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-MEMORY_LIMIT = 2**25  # values of a record held at once
-WORKSPACE = 2**21  # values in one temporary array
+MEMORY_LIMIT = 2**25  # At most this many values of a record are held at once.
+WORKSPACE = 2**21  # One temporary array has at most this many values.
 FOLDS = 5
-LEAST_SEEN = 0.02  # of a frame
-NEARLY_ALL = 0.97  # of the frames
+LEAST_SEEN = 0.02  # A frame with less than this share of its values is not learned from.
+# If this share of the frames is whole, the others are left out instead of being filled.
+NEARLY_ALL = 0.97
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Frames:
         return replace(self, **{k: v[keep] for k, v in vars(self).items() if v is not None})
 
     def usable(self, domain: Tensor) -> tuple["Frames", bool]:
-        """The frames to learn from, and whether they have holes in `domain` (state,).
+        """Select the frames to learn from, and say whether they have holes in `domain` (state,).
 
         A few frames with holes are left out, as are any that are nearly empty.
         """
@@ -54,12 +55,12 @@ class Frames:
         return self.where(worthwhile if holed else whole), holed
 
     def ends(self, length: int) -> Tensor:
-        """The last index of every window of `length` consecutive frames."""
+        """Return the last index of every window of `length` consecutive frames."""
         last = torch.arange(length - 1, max(len(self), length - 1))
         return last[self.position[last] - self.position[last - length + 1] == length - 1]
 
     def windows(self, ends: Tensor, length: int) -> Tensor:
-        """The windows that end at `ends`, as (windows, length, state)."""
+        """Return the windows that end at `ends`, as (windows, length, state)."""
         return self.values[ends[:, None] + torch.arange(1 - length, 1)]
 
     def replacing(self, **arrays: Any) -> "Frames":
@@ -76,12 +77,12 @@ class Record(Protocol):
     def state_size(self) -> int: ...
 
     def read(self, blocks: Sequence[int]) -> Frames:
-        """The frames of these blocks, in the record's units, with NaN where unknown."""
+        """Read the frames of these blocks, in the record's units, with NaN where unknown."""
         ...
 
 
 def affordable(record: Record, blocks: Sequence[int], *, turn: int = 0) -> list[int]:
-    """As many of `blocks` as fit in memory, evenly spread. Successive turns cover them all."""
+    """Choose as many of `blocks` as fit in memory, evenly spread. Successive turns cover all."""
     longest = max(record.block_lengths)
     count = max(FOLDS, MEMORY_LIMIT // (longest * record.state_size))
     if count >= len(blocks):
@@ -92,7 +93,7 @@ def affordable(record: Record, blocks: Sequence[int], *, turn: int = 0) -> list[
 
 
 def pieces(rows: Tensor, cost: int | None = None) -> tuple[Tensor, ...]:
-    """`rows` in pieces that fit the workspace, if one row needs `cost` values."""
+    """Split `rows` into pieces that fit the workspace, if one row needs `cost` values."""
     if cost is None:
         cost = rows.shape[1:].numel()
     return rows.split(max(1, WORKSPACE // max(1, cost)))

@@ -9,22 +9,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from xguard.grid.geometry import Geometry
+from xguard.krylov import conjugate_gradients
 from xguard.priors.covariance import Covariance
 from xguard.priors.frames import Frames, pieces
-from xguard.priors.geometry import Geometry
-from xguard.priors.krylov import conjugate_gradients
-from xguard.priors.localisation import DENSE_LIMIT, choose_taper, fit_covariance
+from xguard.priors.tapering import DENSE_LIMIT, choose_taper, fit_covariance
 
-ROUNDS = 16  # fewer leave a smooth field too rough, and its ensemble too wide
-RETUNE_EVERY = 3  # rounds
-SWEEPS = 6  # with a finished model
-ITERATIONS = 40  # of conjugate gradients
-SOFTNESS = 1e-3  # error variance of a seen value in those, which keeps them well conditioned
+ROUNDS = 16  # Fewer rounds leave a smooth field too rough, and its ensemble too wide.
+RETUNE_EVERY = 3  # The taper is chosen anew after this many rounds.
+SWEEPS = 6  # A finished model fills other frames in this many Gibbs sweeps.
+ITERATIONS = 40  # Conjugate gradients take this many steps.
+SOFTNESS = 1e-3  # They give a seen value this error variance, which keeps them well conditioned.
 LARGEST_PERSISTENCE = 0.95
 
 
 @dataclass(frozen=True)
-class Filler:
+class GapFiller:
     """The model z_t = `persistence` z_{t-1} + q, with q ~ N(0, `covariance`), for anomalies."""
 
     geometry: Geometry
@@ -68,7 +68,7 @@ class Filler:
         return _Dense(inverse)
 
     def _iteratively(self, values: Tensor, holes: Tensor, generator: torch.Generator) -> Tensor:
-        """Matheron's rule, solved for all frames at once."""
+        """Draw the holes by Matheron's rule, solved for all frames at once."""
         draws = self.covariance.sample(lambda n: torch.randn(len(values), n, generator=generator))
         seen = ~holes & self.geometry.active.flatten()
 
@@ -81,7 +81,7 @@ class Filler:
 
 @dataclass(frozen=True)
 class _Dense:
-    """Conditional draws from the `inverse` of the covariance."""
+    """Draws the holes exactly, from the `inverse` of the covariance."""
 
     inverse: Tensor
 
@@ -101,17 +101,17 @@ class _Dense:
 
 def completed(
     frames: Frames, geometry: Geometry, cycles: tuple[Tensor, Tensor] | None = None
-) -> tuple[Frames, Filler]:
-    """`frames` with their holes in the active cells filled, and the model that did it.
+) -> tuple[Frames, GapFiller]:
+    """Fill the holes in the active cells of `frames`, and also return the model that did it.
 
-    They are anomalies, unless `cycles` gives a design matrix and the smoother that fits it.
+    The frames are anomalies, unless `cycles` gives a design matrix and the smoother that fits it.
     """
     active = geometry.active.flatten()
     holes, generator = frames.values.isnan() & active, torch.Generator().manual_seed(0)
     level = frames.values.nanmean(0)
     size = (frames.values - level).square().nanmean(0).sqrt()
     values = torch.where(active, (frames.values - level) / size, torch.nan)
-    # A first guess that has the season and the day's weather.
+    # The first guess is the frame's own mean, which has the season and the day's weather.
     usual = values.unflatten(1, geometry.active.shape).nanmean(2).nan_to_num()
     values = torch.where(holes, usual.repeat_interleave(geometry.cells, 1), values).nan_to_num()
 
@@ -124,16 +124,19 @@ def completed(
         residuals, fold = values[ends] - persistence * values[ends - 1], frames.fold[ends]
         if turn % RETUNE_EVERY == 0:
             taper = choose_taper(residuals, fold, geometry)
-        filler = Filler(geometry, fit_covariance(residuals, fold, geometry, taper), persistence)
+        filler = GapFiller(geometry, fit_covariance(residuals, fold, geometry, taper), persistence)
         filler.sweep(values, holes, frames.position, generator)
         values += cycle
     values = torch.where(holes, level + size * values, frames.values)
-    scaled = Filler(geometry, filler.covariance.scaled(size.nan_to_num()), persistence)
+    scaled = GapFiller(geometry, filler.covariance.scaled(size.nan_to_num()), persistence)
     return frames.replacing(values=values, seen=~holes), scaled
 
 
 def _persistence(values: Tensor, ends: Tensor, active: Tensor) -> float:
-    """Of the differences between neighbours, since a hole's surroundings give the larger scales."""
+    """Estimate the lag-one correlation of the differences between neighbours.
+
+    Those are what matters, since a hole's surroundings give the larger scales.
+    """
     ends = ends[:: 1 + len(ends) * len(active) // 2**22]
     now, then = (values[ends - back][:, active].diff() for back in (0, 1))
     ratio = (now * then).sum() / (now.norm() * then.norm()).clamp_min(1e-30)

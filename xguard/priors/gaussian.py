@@ -1,31 +1,34 @@
 """The Gaussian prior: a cycle, plus a vector autoregression with a localised covariance."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from xguard.grid.geometry import Geometry
+from xguard.priors.anamorphosis import Limits, anamorphosis, find_bounds
 from xguard.priors.autoregression import Autoregression, fit_autoregression, memory, shifted
-from xguard.priors.bounds import Limits, find_bounds, warped
+from xguard.priors.base import PRIORS, Conditioner, Prior
 from xguard.priors.climatology import Climatology, fit_climatology, is_homogeneous, plain_cycles
 from xguard.priors.covariance import Covariance, Normal
+from xguard.priors.forced_response import Response, fit_response
 from xguard.priors.frames import FOLDS, Frames, pieces
 from xguard.priors.gaps import completed
-from xguard.priors.geometry import Geometry
-from xguard.priors.localisation import fit_covariance
-from xguard.priors.prior import Guide, Prior
-from xguard.priors.response import fit_response
+from xguard.priors.storage import Header, section
+from xguard.priors.tapering import fit_covariance
 
 FEWEST_FRAMES = 20
-EXACT_WINDOW_LIMIT = 4096  # values in a window whose covariance is formed whole
+EXACT_WINDOW_LIMIT = 4096  # The covariance of a window is formed whole, up to this many values.
 
 
+@PRIORS.register("gaussian")
 class GaussianPrior(Prior):
-    """z_t = Φ (z_{t-order}, ..., z_{t-1}) + q_t, with q_t ~ N(0, Q).
+    """The autoregression z_t = Φ (z_{t-order}, ..., z_{t-1}) + q_t, with q_t ~ N(0, Q).
 
     `correlation` (order, variables) is that of each frame of a history with its last. `static`
-    (fields, cells) is for networks: here each cell has its own parameters already.
+    (fields, cells) is kept for networks, since here each cell has its own parameters already.
     """
 
     kind = "gaussian"
@@ -50,6 +53,32 @@ class GaussianPrior(Prior):
         self.order, self.memory = dynamics.order, memory
         self._window_covariance: Tensor | None = None
 
+    @classmethod
+    def on_base(cls, base: "GaussianPrior", **design: Any) -> "GaussianPrior":
+        parts = base.geometry, base.climatology, base.dynamics, base.covariance, base.correlation
+        return cls(*parts, base.memory, base.static)
+
+    def header(self) -> Header:
+        grid = {"shape": self.geometry.shape, "periodic": self.geometry.periodic}
+        return {"kind": self.kind, **grid, "memory": self.memory}
+
+    @classmethod
+    def restore(
+        cls, header: Header, tensors: Mapping[str, Tensor], code: Any = None
+    ) -> "GaussianPrior":
+        geometry = Geometry(header["shape"], header["periodic"], **section(tensors, "geometry"))
+        climate = section(tensors, "climatology")
+        response = Response(**forced) if (forced := section(climate, "response")) else None
+        return cls(
+            geometry,
+            Climatology(climate["cycle"], climate["deviation"], climate.get("bounds"), response),
+            Autoregression(geometry, **section(tensors, "dynamics")),
+            Covariance.restore(section(tensors, "covariance")),
+            tensors["correlation"],
+            header["memory"],
+            tensors.get("static"),
+        )
+
     @property
     def homogeneous(self) -> bool:
         return self.dynamics.weights.shape[1] == 1
@@ -65,10 +94,10 @@ class GaussianPrior(Prior):
         return True
 
     def draw(
-        self, history: Tensor, phase: Tensor, normal: Normal, guide: Guide | None = None
+        self, history: Tensor, phase: Tensor, normal: Normal, conditioner: Conditioner | None = None
     ) -> Tensor:
         frame = self.dynamics(history) + self.covariance.sample(normal)
-        return guide(frame, 1.0) if guide else frame
+        return conditioner(frame, 1.0) if conditioner else frame
 
     def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
         history = self.covariance.sample(normal)[:, None].repeat(1, self.order, 1)
@@ -77,14 +106,14 @@ class GaussianPrior(Prior):
         return self.ending_in(history, last)
 
     def ending_in(self, history: Tensor, last: Tensor | None) -> Tensor:
-        """`history` moved to end in `last` where that is known, by regression in each cell."""
+        """Move `history` to end in `last` where that is known, by regression in each cell."""
         if last is None:
             return history
         gap = (last - history[:, -1]).nan_to_num()[:, None]
         return history + self.correlation.repeat_interleave(self.geometry.cells, 1) * gap
 
     def denoise(self, noisy: Tensor, sigma: Tensor, phase: Tensor) -> Tensor:
-        """Exactly C (C + Σ)⁻¹ x, where C is the stationary covariance of a window."""
+        """Return exactly C (C + Σ)⁻¹ x, where C is the stationary covariance of a window."""
         covariance = self.window_covariance().to(noisy.device)
         denoised = torch.empty_like(noisy)
         for levels in sigma.unique(dim=0):
@@ -99,7 +128,7 @@ class GaussianPrior(Prior):
         require_small_window(self.geometry.size, max(self.window, self.order))
 
     def window_covariance(self) -> Tensor:
-        """The stationary covariance of `window` consecutive frames, for small grids only."""
+        """Return the stationary covariance of `window` consecutive frames, for small grids only."""
         size, frames = self.geometry.size, max(self.window, self.order)
         if self._window_covariance is None:
             basis = torch.eye(size * frames, device=self.geometry.points.device)
@@ -107,7 +136,8 @@ class GaussianPrior(Prior):
             step = shifted(windows, self.dynamics(windows[:, -self.order :])).flatten(1).T.double()
             total = torch.zeros_like(step)
             total[-size:, -size:] = self.covariance(basis[:size, :size])
-            for _ in range((4 * self.memory + frames).bit_length()):  # each pass doubles the terms
+            # Each pass doubles the number of terms of the Lyapunov series.
+            for _ in range((4 * self.memory + frames).bit_length()):
                 total, step = total + step @ total @ step.T, step @ step
             kept = size * self.window
             self._window_covariance = total[-kept:, -kept:]
@@ -130,14 +160,18 @@ class Layout:
     shape: tuple[int, int]
     periodic: tuple[bool, bool]
     points: Tensor
-    annual: bool  # whether there is a seasonal cycle
-    daily: int  # harmonics of the day that the time step resolves
+    annual: bool  # It has a seasonal cycle.
+    daily: int  # The time step resolves this many harmonics of the day.
     limits: Sequence[Limits] = ()
-    static: Tensor | None = None  # (fields, cells)
+    static: Tensor | None = None  # These are static fields, as (fields, cells).
 
 
 def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> GaussianPrior:
-    """Fit to `frames` in the record's units, which may have holes."""
+    """Fit the prior to `frames` in the record's units, which may have holes.
+
+    The anamorphosis, the forced response, the cycles, the dynamics and Q are fitted in turn. Q is
+    widened by the ratio of held-out to in-sample error.
+    """
     domain = torch.stack([part.isfinite().any(0) for part in pieces(frames.values)]).any(0)
     if not bool(domain.any()):
         raise ValueError("The record has no value: it is all NaN. Give one that has, or a model=.")
@@ -153,7 +187,7 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
 
     variables, response = len(domain) // len(layout.points), None
     bounds = find_bounds(frames.values, len(layout.points), layout.limits)
-    frames = frames.replacing(values=warped(frames.values, bounds))
+    frames = frames.replacing(values=anamorphosis(frames.values, bounds))
     if frames.drivers is not None:
         cycles = plain_cycles(frames.phase, annual=layout.annual, daily=layout.daily)[0]
         response = fit_response(frames, cycles)
@@ -162,7 +196,7 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
         frames = _without_holes(frames, layout)
     wraps = all(w or size == 1 for w, size in zip(layout.periodic, layout.shape, strict=True))
     homogeneous = wraps and layout.static is None and is_homogeneous(frames, variables)
-    climatology, cycle_optimism = fit_climatology(
+    climatology, cycle_ratio = fit_climatology(
         frames, variables, annual=layout.annual, daily=layout.daily, homogeneous=homogeneous
     )
     active = (climatology.deviation[0] > 0).view(variables, -1)
@@ -171,19 +205,21 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     geometry = Geometry(layout.shape, layout.periodic, layout.points, active)
 
     frames = climatology.standardise(frames)
-    dynamics, optimism = fit_autoregression(frames, geometry, order=order, homogeneous=homogeneous)
+    dynamics, held_out_ratio = fit_autoregression(
+        frames, geometry, order=order, homogeneous=homogeneous
+    )
     ends = frames.ends(dynamics.order + 1)
     residuals = torch.empty(len(ends), geometry.size)
     for rows in pieces(torch.arange(len(ends)), dynamics.order * geometry.size):
         windows = frames.windows(ends[rows], dynamics.order + 1)
         residuals[rows] = windows[:, -1] - dynamics(windows[:, :-1])
-    residuals *= (optimism * cycle_optimism).repeat_interleave(geometry.cells)
+    residuals *= (held_out_ratio * cycle_ratio).repeat_interleave(geometry.cells)
     starts = frames.windows(ends[:: max(1, len(ends) // 24)], dynamics.order)
     series = starts.unflatten(2, active.shape).permute(1, 2, 0, 3).flatten(2)
     correlation = torch.cosine_similarity(series, series[-1:], dim=2)
     correlation[-1] = 1
     fold = frames.fold[ends]
-    del frames  # as large as the residuals, and no longer needed
+    del frames  # They are as large as the residuals, and no longer needed.
     covariance = fit_covariance(residuals, fold, geometry, stationary=homogeneous)
     remembered = memory(dynamics, starts[::4])
     climatology = Climatology(climatology.cycle, climatology.deviation, bounds, response)
@@ -193,7 +229,7 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
 
 
 def _without_holes(frames: Frames, layout: Layout) -> Frames:
-    """A cell that never changed while it was seen is taken to be constant."""
+    """Fill the holes with draws. A cell that never changed while it was seen stays constant."""
     highest = frames.values.nan_to_num(-torch.inf).amax(0)
     varies = highest > frames.values.nan_to_num(torch.inf).amin(0)
     constants = torch.where(frames.values.isfinite().any(0), highest, torch.nan)

@@ -16,7 +16,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.polynomial import Chebyshev
 
-from xguard.priors.descent import Descent
+from xguard.priors.sampler import NoiseSchedule
 
 Coefficient: TypeAlias = Callable[[float], float]
 Diffusion: TypeAlias = Literal["follmer", "sigma", "ode"] | float | Coefficient
@@ -25,7 +25,7 @@ DEGREE = 40
 ROUNDING = 1e-6
 PROBES = np.linspace(0, 1, 501)
 ENDS = {"alpha": (1, 0), "beta": (0, 1), "sigma": (None, 0)}
-MIDDLE_LEVEL, LEVEL_SPAN = 0.9, 1.3  # of the steps of an SDE; see `descent`
+MIDDLE_LEVEL, LEVEL_SPAN = 0.9, 1.3  # These place the noise levels of an SDE's steps; see `times`.
 DEFAULT_STEPS = 32
 
 
@@ -56,7 +56,7 @@ class Interpolant:
 
     @property
     def terms(self) -> list[list[float]]:
-        """Chebyshev coefficients, which a file can hold where it cannot hold code."""
+        """The Chebyshev coefficients, which a file can hold where it cannot hold code."""
         return [np.real(series.coef).tolist() for series in (self.alpha, self.beta, self.sigma)]
 
     @classmethod
@@ -64,20 +64,20 @@ class Interpolant:
         return cls(*(Chebyshev(own, domain=[0, 1]) for own in terms))
 
     def level(self, s: np.ndarray) -> np.ndarray:
-        """τ."""
+        """Return the noise level τ = σ √s / β."""
         return np.maximum(self.sigma(s), 1e-12) * np.sqrt(s) / np.maximum(self.beta(s), 1e-12)
 
     def sensitivity(self, s: np.ndarray) -> np.ndarray:
-        """∂b/∂D, which turns a denoiser's error into that of the drift."""
+        """Return ∂b/∂D, which turns a denoiser's error into that of the drift."""
         slopes = self.beta.deriv()(s), self.sigma.deriv()(s)
         return slopes[0] - self.beta(s) * slopes[1] / np.maximum(self.sigma(s), 1e-12)
 
     def follmer(self, s: np.ndarray) -> np.ndarray:
-        """The coefficient g of equation 9, for 0 < s < 1."""
+        """Return the coefficient g of equation 9, for 0 < s < 1."""
         return self.sigma(s) * np.sqrt(np.abs(2 * s * self.sensitivity(s) / self.beta(s) - 1))
 
     def times(self, steps: int) -> np.ndarray:
-        """The s between `steps` steps, whose levels reach further both ways as they get more."""
+        """Return the times s between `steps` steps. More steps reach further towards both ends."""
         share = np.arange(1, steps) / steps
         levels = MIDDLE_LEVEL * ((1 - share) / share) ** LEVEL_SPAN
         low, high = np.zeros(len(levels)), np.ones(len(levels))
@@ -87,8 +87,10 @@ class Interpolant:
             low, high = np.where(early, middle, low), np.where(early, high, middle)
         return high
 
-    def descent(self, diffusion: Diffusion = "follmer", steps: int = DEFAULT_STEPS) -> Descent:
-        """The SDE with this coefficient g. No time is 0 or 1, where its rate may be infinite."""
+    def schedule(
+        self, diffusion: Diffusion = "follmer", steps: int = DEFAULT_STEPS
+    ) -> NoiseSchedule:
+        """Discretise the SDE with this coefficient g, avoiding its singular ends."""
         times = self.times(steps)
         nodes, weights = np.polynomial.legendre.leggauss(16)
         half = np.diff(times)[:, None] / 2

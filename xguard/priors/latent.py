@@ -1,26 +1,28 @@
 """A prior for the codes of an autoencoder, as a prior on the grid."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xguard.priors.autoencoder import Codec
-from xguard.priors.corrected import BuiltOnGaussian
+from xguard.nn.autoencoder import Autoencoder, Codec, Latent
+from xguard.priors.base import PRIORS, Conditioner, Prior, restore_prior
 from xguard.priors.covariance import Covariance, Normal
-from xguard.priors.feed import Feed
-from xguard.priors.frames import Frames, pieces
-from xguard.priors.gaussian import GaussianPrior, Layout
-from xguard.priors.prior import Guide, Prior
+from xguard.priors.gaussian import GaussianPrior
+from xguard.priors.learned import BuiltOnGaussian
+from xguard.priors.storage import Header, section
 
 
+@PRIORS.register("latent")
 class LatentPrior(BuiltOnGaussian):
     """The next frame is decode(z) + e, where `inner` draws z, and e ~ N(0, `lost`).
 
-    e is what the autoencoder loses, without which the ensemble would be too sure of itself. The
-    history is encoded at every step, so whatever revises frames on the grid also revises it.
+    e is the autoencoder's reconstruction error, without which the ensemble would be too sure of
+    itself. The history is encoded at every step, so whatever revises frames on the grid also
+    revises it. `pace` is how far the phase moves in a step.
     """
 
     def __init__(
@@ -30,6 +32,46 @@ class LatentPrior(BuiltOnGaussian):
         self.codec, self.inner, self.lost, self.pace = codec, inner, lost, nn.Buffer(pace)
         self.kind, self.order = inner.kind, max(base.order, inner.order)
         self.memory = max(base.memory, inner.memory)
+        self.network_cells = inner.geometry.cells
+
+    @classmethod
+    def on_base(cls, base: GaussianPrior, **design: Any) -> Self:
+        return cls(base, **design)
+
+    def header(self) -> Header:
+        return super().header() | {"inner": self.inner.header()} | self.codec.header()
+
+    @classmethod
+    def restore(cls, header: Header, tensors: Mapping[str, Tensor], code: Any = None) -> Self:
+        """`code` is the user's autoencoder, if the prior has one. A copy receives the weights."""
+        base = GaussianPrior.restore(header, section(tensors, "base"))
+        inner = restore_prior(header["inner"], section(tensors, "inner"))
+        codec: Codec
+        if borrowed := header.get("borrowed"):
+            wanted = {name: t.shape for name, t in section(tensors, "codec.module").items()}
+            if code is None or {k: t.shape for k, t in code.state_dict().items()} != wanted:
+                raise ValueError(
+                    f"This model uses an autoencoder of the class {borrowed['class']!r}, and its "
+                    "file holds the weights but no code. Open it with xguard.load(path, "
+                    "latent=module), where the module is built as it was for fit()."
+                )
+            layout = tuple(borrowed["shape"]), tensors["codec.source"], inner.geometry.periodic
+            codec = UserCodec(base, UserAutoencoder(deepcopy(code), *layout))
+        else:
+            codec = Autoencoder(base.geometry, Latent(**header["latent"]))
+        lost = Covariance.restore(section(tensors, "lost"))
+        return cls(base, codec, inner, lost, tensors["pace"])._loaded(tensors)
+
+    @property
+    def code(self) -> str:
+        return super().code + self.inner.code + self.codec.code
+
+    def facts(self) -> dict[str, str]:
+        codes = self.inner.geometry
+        return {"latent": " x ".join(map(str, (codes.variables, *codes.shape)))}
+
+    def follow(self, diffusion: Any, steps: int) -> Any:
+        return self.inner.follow(diffusion, steps)
 
     def _encoded(self, history: Tensor, phase: Tensor) -> Tensor:
         backs = range(-self.inner.order, 0)
@@ -44,15 +86,15 @@ class LatentPrior(BuiltOnGaussian):
         return self._decoded(self.inner.mean(self._encoded(history, phase), phase), phase)
 
     def draw(
-        self, history: Tensor, phase: Tensor, normal: Normal, guide: Guide | None = None
+        self, history: Tensor, phase: Tensor, normal: Normal, conditioner: Conditioner | None = None
     ) -> Tensor:
         def decode(codes: Tensor) -> Tensor:
             return self._decoded(codes, phase)
 
-        within = guide and guide.through(decode, self.inner.covariance, self.lost)
+        within = conditioner and conditioner.through(decode, self.inner.covariance, self.lost)
         codes = self.inner.draw(self._encoded(history, phase), phase, normal, within)
         frame = decode(codes) + self.lost.sample(normal)
-        return guide.under(self.lost)(frame, 1.0) if guide else frame
+        return conditioner.under(self.lost)(frame, 1.0) if conditioner else frame
 
     def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
         codes = self.inner.start(phase, normal)
@@ -63,39 +105,69 @@ class LatentPrior(BuiltOnGaussian):
         return history + (last - history[:, -1]).nan_to_num()[:, None]
 
 
-class EncodedRecord:
-    """The codes of a `feed`'s record."""
+@dataclass(frozen=True)
+class UserAutoencoder:
+    """The user's `module`, which takes fields of this `shape` in the record's units and layout.
 
-    def __init__(self, feed: Feed, codec: Codec) -> None:
-        self.feed, self.codec, self.block_lengths = feed, codec, feed.record.block_lengths
-        first = feed.training()
-        codes = self._encode(first.values[:2], first.phase[:2])
-        self.shape = codes.shape[2], codes.shape[3]
-        # Its frames are read on the grid, so they count as large as they are there.
-        self.state_size = feed.record.state_size
+    `source` (state,) is the element of a state that goes to each place in those fields.
+    `periodic` says which of their axes wrap.
+    """
 
-    def _encode(self, states: Tensor, phase: Tensor) -> Tensor:
-        return self.codec.encode(states.to(self.feed.device), phase.to(self.feed.device)).cpu()
+    module: nn.Module
+    shape: tuple[int, ...]
+    source: Tensor
+    periodic: tuple[bool, bool]
 
-    def read(self, blocks: Sequence[int]) -> Frames:
-        frames = self.feed.read(blocks)
-        rows = pieces(torch.arange(len(frames)), 8 * self.state_size)
-        codes = torch.cat([self._encode(frames.values[r], frames.phase[r]) for r in rows])
-        return frames.replacing(values=codes.flatten(1), seen=None)
 
-    def layout(self, fine: Layout) -> Layout:
-        """The cycles stay with the grid's climate."""
+class UserCodec(Codec):
+    """A `UserAutoencoder` that takes anomalies. Its own codes are (batch, channels, *space)."""
 
-        def pooled(fields: Tensor) -> Tensor:
-            return F.adaptive_avg_pool2d(fields.unflatten(1, fine.shape), self.shape).flatten(1)
+    def __init__(self, base: GaussianPrior, given: UserAutoencoder) -> None:
+        super().__init__()
+        self.module, self.shape, self.periodic = given.module.eval(), given.shape, given.periodic
+        self.source = nn.Buffer(given.source)
+        self.target = nn.Buffer(given.source.argsort(), persistent=False)
+        self._base = [base]  # The list hides the base from torch, which would save it twice.
 
-        return replace(
-            fine,
-            shape=self.shape,
-            periodic=self.codec.periodic,
-            points=pooled(fine.points.T).T.contiguous(),
-            annual=False,
-            daily=0,
-            limits=(),
-            static=None if fine.static is None else pooled(fine.static.nan_to_num()),
-        )
+    def header(self) -> Header:
+        return {"borrowed": {"class": type(self.module).__name__, "shape": self.shape}}
+
+    @property
+    def code(self) -> str:
+        """The module's layers, and any plain settings that its repr leaves out."""
+        settings = [
+            (name, key, value)
+            for name, part in self.module.named_modules()
+            for key, value in sorted(vars(part).items())
+            if isinstance(value, int | float | str) and not key.startswith("_")
+        ]
+        return f"{self.module!r} {settings}"
+
+    def encode(self, states: Tensor, phase: Tensor) -> Tensor:
+        fields = self._base[0].climatology.decode(states, phase).nan_to_num().float()
+        codes = self._call("encode", fields[:, self.source].unflatten(1, self.shape))
+        if codes.ndim != 1 + len(self.shape) or codes[0, 0].numel() < 2:
+            raise ValueError(
+                f"The autoencoder turns a frame of shape {self.shape} into "
+                f"{tuple(codes.shape[1:])}. Give one whose codes are channels on a coarser grid, "
+                "with as many axes."
+            )
+        return codes if codes.ndim == 4 else codes[:, :, None]
+
+    def decode(self, codes: Tensor, phase: Tensor) -> Tensor:
+        fields = self._call("decode", codes if len(self.shape) == 3 else codes[:, :, 0])
+        if fields.shape[1:] != self.shape:
+            raise ValueError(
+                f"The autoencoder's decode() gives the shape {tuple(fields.shape[1:])} for each "
+                f"frame, and the record has {self.shape}. Crop or pad the record to fit."
+            )
+        return self._base[0].climatology.encode(fields.flatten(1)[:, self.target], phase)
+
+    def _call(self, name: str, values: Tensor) -> Tensor:
+        result = getattr(self.module, name)(values)
+        if not isinstance(result, Tensor):
+            raise ValueError(
+                f"The autoencoder's {name}() gives a {type(result).__name__}. Wrap it in a module "
+                "whose encode() and decode() each give one tensor."
+            )
+        return result.float()

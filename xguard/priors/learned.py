@@ -1,58 +1,254 @@
-"""The learned parts of a prior. Each corrects a Gaussian estimate."""
+"""What the learned priors share: the Gaussian prior, with a learned correction of its mean."""
 
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xguard.priors.band import Band
+from xguard.nn.denoisers import MeanCorrection, ResidualDenoiser, StateNetwork
+from xguard.nn.network import Architecture
+from xguard.nn.spectral import SpectralTruncation
+from xguard.priors.autoregression import shifted
+from xguard.priors.base import Conditioner, Prior
+from xguard.priors.covariance import Covariance, Normal
 from xguard.priors.gaussian import GaussianPrior
-from xguard.priors.network import Network
+from xguard.priors.sampler import NoiseSchedule, reverse_diffusion, stochasticity
+from xguard.priors.storage import Header, section
 
-UNFAMILIAR = 4.0  # standard deviations, at which the residual is Gaussian again
-JOINT_NOISE = (1e-3, 30.0)  # the range of σ on which a `WindowDenoiser` is trained
+NEARLY_LINEAR = 0.5  # A prior is nearly linear if it leaves this share of its base's one-step RMSE.
+# The correction fades over this share of an extreme, and this many cells round it.
+FADING, REACH = 0.2, 2
+SPIN_UP = 200  # The networks get at most this many steps to turn a Gaussian start into their own.
 
 
-class StateNetwork(nn.Module):
-    """A `Network` between stacks of states, (batch, k, state), that knows position and season."""
+@dataclass(frozen=True)
+class Objective:
+    """What one `network` minimises: the mean square of `errors` on windows of `length` frames.
 
-    def __init__(
-        self,
-        base: GaussianPrior,
-        band: Band,
-        *,
-        inputs: int,
-        outputs: int,
-        conditions: int,
-        width: int,
-        depth: int,
-    ) -> None:
+    `errors` maps windows (batch, length, state), the phase of their last frame and a source of
+    randomness to (batch, frames, state), scaled so that the Gaussian estimate's have about unit
+    variance. It uses each window `copies` times. `prepare` is first shown some training windows.
+    """
+
+    network: nn.Module
+    errors: Callable[[Tensor, Tensor, np.random.Generator], Tensor]
+    length: int
+    copies: int = 1
+    prepare: Callable[[Iterable[Tensor]], None] | None = None
+
+
+class BuiltOnGaussian(Prior):
+    """A prior with the grid, climate and linear dynamics of its `base`, and a Q of its own."""
+
+    def __init__(self, base: GaussianPrior) -> None:
         super().__init__()
-        geometry = base.geometry
-        self.band, self.season = band, base.climatology.season
-        self.active = nn.Buffer(geometry.active.flatten(), persistent=False)
-        self.position = nn.Buffer(band.down(_position(base)), persistent=False)
-        self.layers = Network(
-            inputs * geometry.variables + len(self.position),
-            outputs * geometry.variables,
-            conditions + self.season(torch.zeros(1, 2)).shape[1],
-            band.coarse,
-            geometry.periodic,
-            width=width,
-            depth=depth,
+        self.base, self.order = base, base.order
+        # Chaos keeps its start for longer than the best linear forecast can tell.
+        self.memory = 2 * base.memory
+        self.covariance: Covariance = base.covariance
+        self.deviation: Tensor = nn.Buffer(torch.empty(0), persistent=False)
+        self.set_covariance(base.covariance)
+
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
+        # The base owns these; registering them here too would save them twice.
+        if name in ("geometry", "climatology"):
+            return getattr(self.base, name)
+        return super().__getattr__(name)
+
+    def set_covariance(self, covariance: Covariance) -> None:
+        self.covariance = covariance
+        self.deviation = covariance.variance().sqrt().clamp_min(1e-12)
+
+    def header(self) -> Header:
+        return self.base.header() | {"kind": self.kind}
+
+    def _loaded(self, tensors: Mapping[str, Tensor]) -> Self:
+        self.set_covariance(Covariance.restore(section(tensors, "covariance")))
+        self.load_state_dict(tensors)
+        return self
+
+    def linear(self, history: Tensor) -> Tensor:
+        return self.base.dynamics(history[:, -self.base.order :])
+
+    @property
+    def nearly_linear(self) -> bool:
+        return bool(
+            self.deviation.norm() >= NEARLY_LINEAR * self.base.covariance.variance().sum().sqrt()
         )
 
-    def forward(self, states: Tensor, phase: Tensor, conditions: Tensor | None = None) -> Tensor:
-        batch = len(states)
-        fields = self.band.down(states.reshape(batch, -1, *self.band.fine))
-        fields = torch.cat([fields, self.position.expand(batch, -1, -1, -1)], 1)
-        numbers = self.season(phase).expand(batch, -1)
-        if conditions is not None:
-            numbers = torch.cat([numbers, conditions.expand(batch, -1)], 1)
-        result = self.band.up(self.layers(fields, numbers))
-        return result.reshape(batch, -1, len(self.active)) * self.active
+
+class LearnedPrior(BuiltOnGaussian):
+    """The next frame is a learned mean, plus a residual that a denoiser draws along a `schedule`.
+
+    A subclass builds the denoiser `residual`, and gives the `objectives` of its networks.
+    """
+
+    residual: ResidualDenoiser
+    # Each pair is a `stochasticity`, and the variance scale that gives draws the size of Q there.
+    residual_scales: Sequence[Sequence[float]] = ()
+
+    optional_levels: tuple[float, ...] = ()
+    """Noise levels that calibration may leave out, where the denoiser gains nothing."""
+
+    def __init__(
+        self, base: GaussianPrior, architecture: Architecture, coarse_shape: Sequence[int]
+    ) -> None:
+        super().__init__(base)
+        self.architecture, self.network_cells = architecture, base.geometry.cells
+        self.truncation = SpectralTruncation(base.geometry.shape, coarse_shape)
+        self.extremes: Tensor = nn.Buffer(torch.empty(0), persistent=False)
+        self.surroundings: Tensor = nn.Buffer(torch.empty(0), persistent=False)
+        self.correction = MeanCorrection(self._network(self.order, 1, 0, architecture.width))
+
+    def header(self) -> Header:
+        sizes = {"architecture": self.architecture.header(), "coarse_shape": self.truncation.coarse}
+        optional = {"stretches": self.residual_scales, "extremes": self.extremes.tolist()}
+        return super().header() | sizes | {key: value for key, value in optional.items() if value}
+
+    @classmethod
+    def restore(
+        cls, header: Header, tensors: Mapping[str, Tensor], code: Any = None, **design: Any
+    ) -> Self:
+        prior: Any = cls.on_base(
+            GaussianPrior.restore(header, section(tensors, "base")),
+            architecture=Architecture(**header["architecture"]),
+            coarse_shape=header["coarse_shape"],
+            **design,
+        )
+        prior.residual_scales = header.get("stretches", ())
+        if "extremes" in header:
+            prior.fade_beyond(torch.tensor(header["extremes"]))
+        return prior._loaded(tensors)
+
+    @abstractmethod
+    def objectives(self) -> dict[str, Objective]:
+        """Return those of the `networks` after the mean, beginning with the residual's denoiser."""
+
+    @abstractmethod
+    def use_denoiser(self, useful: bool, levels: tuple[float, ...]) -> None:
+        """Record whether the denoiser beat the Gaussian one, and at which `optional_levels`."""
+
+    def each_schedule(self) -> Iterator[NoiseSchedule]:
+        """Follow in turn each schedule that needs a variance scale, and end on the default."""
+        yield self.schedule
+
+    @property
+    def tolerates_tf32(self) -> bool:
+        return self.nearly_linear
+
+    def _network(self, inputs: int, outputs: int, conditions: int, width: int) -> StateNetwork:
+        return StateNetwork(
+            self.geometry,
+            self.truncation,
+            _position(self.base),
+            self.climatology.season,
+            replace(self.architecture, width=width),
+            inputs=inputs,
+            outputs=outputs,
+            conditions=conditions,
+        )
+
+    def _denoiser(self, context: int, width: int) -> ResidualDenoiser:
+        denoiser = ResidualDenoiser(self._network(1 + context, 1, 3, width))
+        denoiser.network.layers.start_nonlinear(self.geometry.variables)
+        return denoiser
+
+    @property
+    @abstractmethod
+    def schedule(self) -> NoiseSchedule:
+        """The noise levels of a draw. There are none where the residual is as good as Gaussian."""
+
+    @property
+    def residual_scale(self) -> float:
+        """The variance scale: the factor on a drawn residual that gives it the size of Q."""
+        if not (self.residual_scales and self.schedule):
+            return 1.0
+        return float(np.interp(stochasticity(self.schedule), *np.transpose(self.residual_scales)))
+
+    @abstractmethod
+    def context(self, history: Tensor, mean: Tensor) -> Tensor:
+        """Return the frames (batch, k, state) that the residual's denoiser is given."""
+
+    def mean(self, history: Tensor, phase: Tensor) -> Tensor:
+        linear = self.base.dynamics(history)
+        mean = self.correction(history, linear, phase)
+        if not len(self.extremes):
+            return mean
+        # Among extremes that it has hardly seen, a network can feed on itself until it blows up.
+        sizes = torch.maximum(history[:, -1].abs(), mean.abs())
+        sizes = sizes.unflatten(1, (len(self.extremes), -1)) / self.extremes[:, None]
+        near = sizes.amax(1)[:, self.surroundings].amax(2)
+        return torch.lerp(
+            mean, linear, ((near - 1) / FADING).clamp(0, 1).repeat(1, len(self.extremes))
+        )
+
+    def fade_beyond(self, extremes: Tensor) -> None:
+        """Fade to the linear mean near any value larger than these (variables,)."""
+        self.extremes = extremes
+        spans = (
+            torch.arange(-REACH, REACH + 1) if size > 1 else torch.zeros(1).long()
+            for size in self.geometry.shape
+        )
+        self.surroundings = self.geometry.neighbours(torch.cartesian_prod(*spans)).to(
+            extremes.device
+        )
+
+    def draw(
+        self, history: Tensor, phase: Tensor, normal: Normal, conditioner: Conditioner | None = None
+    ) -> Tensor:
+        mean = self.mean(history, phase)
+        context = self.context(history, mean)
+
+        def denoise(noisy: Tensor, level: float) -> Tensor:
+            angle = mean.new_full((1, 1), math.atan(level))
+            return self.residual(noisy * angle.cos(), angle, context, self.deviation, phase)
+
+        return reverse_diffusion(
+            self.schedule, mean, self.covariance, denoise, normal, conditioner, self.residual_scale
+        )
+
+    def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
+        history = self.base.start(phase, normal)
+        for _ in range(min(self.base.memory, SPIN_UP)):
+            history = shifted(history, self.mean(history, phase) + self.covariance.sample(normal))
+        return self.base.ending_in(history, last)
+
+    def denoising_errors(
+        self,
+        windows: Tensor,
+        phase: Tensor,
+        rng: np.random.Generator,
+        sigma: float | np.ndarray,
+        shrink: Tensor | float = 1.0,
+    ) -> Tensor:
+        """Return the denoiser's errors at the noise level `sigma`, as an `Objective` gives them.
+
+        The residuals are first multiplied by `shrink`.
+        """
+        batch = len(windows)
+        with torch.no_grad():
+            mean = self.mean(windows[:, :-1], phase)
+        residual = (windows[:, -1] - mean) * shrink
+        angle = torch.from_numpy(np.arctan(sigma) * np.ones((batch, 1))).to(windows)
+        noise = self.covariance.sample(lambda count: normal_like(windows, rng, (batch, count)))
+        noisy = angle.cos() * residual + angle.sin() * noise
+        context = self.context(windows[:, :-1], mean)
+        estimate = self.residual(noisy, angle, context, self.deviation, phase)
+        return ((estimate - residual) / (angle.sin() * self.deviation))[:, None]
+
+
+def normal_like(like: Tensor, rng: np.random.Generator, shape: Sequence[int]) -> Tensor:
+    """Draw training noise on the CPU, so that it is the same on every device."""
+    return torch.from_numpy(rng.standard_normal(tuple(shape), dtype=np.float32)).to(like)
 
 
 def _position(base: GaussianPrior) -> Tensor:
-    """Fields that tell a network where it is: coordinates, the domain, climate, static ones."""
+    """Return the maps that tell a network where it is: coordinates, climate, and the domain."""
     geometry, climate = base.geometry, base.climatology
     if base.homogeneous:
         return torch.empty(0, *geometry.shape)
@@ -61,84 +257,6 @@ def _position(base: GaussianPrior) -> Tensor:
     maps = maps if base.static is None else torch.cat([maps, base.static])
     level = maps.nanmean(1, keepdim=True)
     maps = (maps - level).nan_to_num()
-    maps = maps / (maps.std(1, keepdim=True) + 1e-4 * level.abs() + 1e-30)  # flat stays flat
+    # The term in `level` keeps the rounding of a flat map from being magnified.
+    maps = maps / (maps.std(1, keepdim=True) + 1e-4 * level.abs() + 1e-30)
     return torch.cat([maps.float(), geometry.active.float()]).unflatten(1, geometry.shape)
-
-
-class MeanCorrection(nn.Module):
-    """The mean of the next frame: the linear forecast plus a learned multiple of its error.
-
-    `change` (state,) is the typical step-to-step change, and `error` that of the linear forecast.
-    """
-
-    def __init__(self, network: StateNetwork) -> None:
-        super().__init__()
-        self.network = network
-        self.change: Tensor = nn.Buffer(torch.ones(len(network.active)))
-        self.error: Tensor = nn.Buffer(torch.ones(len(network.active)))
-
-    def forward(self, history: Tensor, linear: Tensor, phase: Tensor) -> Tensor:
-        inputs = torch.cat([history[:, -1:], history.diff(dim=1) / self.change], 1)
-        return self.network.band(linear) + self.error * self.network(inputs, phase)[:, 0]
-
-
-class ResidualDenoiser(nn.Module):
-    """E[r | u] for the residual r about the mean, where u = r cos θ + q sin θ and q ~ N(0, Q).
-
-    The noise has the residual's own covariance, so a Gaussian residual gives exactly u cos θ and
-    the network adds only what is not Gaussian. It works in units of the residual's standard
-    deviation, `deviation`.
-    """
-
-    def __init__(self, network: StateNetwork) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(
-        self, noisy: Tensor, angle: Tensor, context: Tensor, deviation: Tensor, phase: Tensor
-    ) -> Tensor:
-        """`angle` is (batch or 1, 1). `context` (batch, k, state): past frames, and the mean."""
-        inputs = torch.cat([(noisy / deviation)[:, None], context], 1)
-        level = torch.cat([angle.cos(), angle.sin(), angle.sin().log() / 2], 1)
-        # In a state more extreme than the record's, a correction can feed on itself.
-        familiar = (UNFAMILIAR - context.abs().amax(1)).clamp(0, 1)
-        correction = familiar * self.network(inputs, phase, level)[:, 0]
-        return angle.cos() * noisy + angle.sin() * deviation * correction
-
-
-class WindowDenoiser(nn.Module):
-    """E[x | x + σ ε] for a window of frames, each with its own level σ of white noise.
-
-    Equal levels give GUARD's joint model; zeros on the first C frames give the amortised model for
-    any H|C. The Gaussian estimate that it corrects knows only the covariance in time,
-    `covariance` (variables, window, window).
-    """
-
-    def __init__(self, network: StateNetwork, variables: int, window: int) -> None:
-        super().__init__()
-        self.network = network
-        self.covariance: Tensor = nn.Buffer(
-            torch.eye(window, dtype=torch.float64).repeat(variables, 1, 1)
-        )
-
-    def forward(self, noisy: Tensor, sigma: Tensor, phase: Tensor) -> tuple[Tensor, Tensor]:
-        """The estimate, and the Gaussian one's standard error, both (batch, window, state)."""
-        band, variables = self.network.band, len(self.covariance)
-        noise = torch.diag_embed(band.share * sigma.double() ** 2)[:, None]
-        root = torch.linalg.cholesky(self.covariance + noise)
-        identity = torch.eye(sigma.shape[1], dtype=root.dtype, device=root.device)
-        whiten = torch.linalg.solve_triangular(root, identity, upper=False)
-        gain = self.covariance @ whiten.mT @ whiten
-        error = (gain @ noise).diagonal(dim1=-2, dim2=-1).clamp_min(0).sqrt().float()
-        error = error.mT.repeat_interleave(noisy.shape[-1] // variables, -1)
-
-        def across_time(matrix: Tensor) -> Tensor:
-            series = noisy.unflatten(-1, (variables, -1))
-            return torch.einsum("bvij,bjvc->bivc", matrix.float(), series).flatten(-2)
-
-        gaussian = across_time(gain)
-        trained = sigma.clamp_max(JOINT_NOISE[1])
-        level = torch.cat([(trained + 1e-4).log() / 4, trained.atan()], 1)
-        correction = self.network(torch.cat([gaussian, across_time(whiten)], 1), phase, level)
-        estimate = band(gaussian) * self.network.active + error * correction
-        return torch.where(sigma[..., None] > 0, estimate, noisy), error

@@ -1,0 +1,143 @@
+"""Every kind of call on a card, against the CPU: on a stand-in, and on CUDA where there is one."""
+
+from contextlib import contextmanager
+
+import dask
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+from card import CARD, card
+from systems import rms, stations
+
+import xguard
+from xguard.api import fit
+from xguard.execution import devices
+
+QUICK = {"guidance": xguard.Guidance(gamma=1), "solver": xguard.Solver(steps=2, correctors=1)}
+SMALL = {"steps": 12, "seed": 0, "architecture": xguard.Architecture(8, 1, 3)}
+FITS = {
+    "diffusion": {"symmetries": xguard.Reflection("lon")},
+    "interpolant": {"kind": "interpolant"},
+    "latent": {"latent": True},
+}
+NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=NO_CUDA)])
+def on_a_card(request, monkeypatch):
+    @contextmanager
+    def stand_in():
+        with monkeypatch.context() as patch, dask.config.set(scheduler="synchronous"), card():
+            for module in (devices, fit):
+                patch.setattr(module, "choose_device", lambda _: CARD)
+            yield
+
+    def run(call):
+        if request.param == "cuda":
+            return call(device="cuda")
+        with stand_in():
+            return call(device="cuda")
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def calls(truth, record, model, diffusion):
+    obs = stations(truth.sel(time=slice("2002-09", "2003-01-04")))
+    late = {"time": slice("2003-01-02", "2003-01-04"), "members": 10, "seed": 3, "model": model}
+    new = obs.sel(time="2003")
+    cloudy = truth.where((truth.time < truth.time[728]) | (truth.lon > 256))
+    flame, eddies = xguard.datasets.ks(5), xguard.datasets.navier_stokes(2)
+    latent = record.guard.fit(**SMALL, latent=True, device="cpu")
+    square = {"operators": {"square": lambda air: air**2}}
+    squares = xr.Dataset({"square": (new.tas.drop_attrs(deep=False) + 273.15) ** 2})
+
+    def analysis(ds=record, seen=obs, **options):
+        return lambda **k: ds.guard.assimilate(seen, **late | options, **k)
+
+    def shipped(ds, spacing, **options):
+        seen = ds.isel(time=slice(1, None)).where(np.arange(ds.sizes["x"]) % spacing == 0 * ds.x)
+        return analysis(ds.isel(time=[0]), seen, time=None, model=None, error=0.1, **options)
+
+    return {
+        "forecast": lambda **k: record.guard.forecast(3, model=diffusion, seed=0, **k),
+        "stations": analysis(),
+        "unknown errors": analysis(seen=new),
+        "gross error": analysis(seen=new + 40 * (new.station == new.station[0]), error=0.5),
+        "cold start": analysis(record.where(False), new, model=diffusion),
+        "background": analysis(cloudy),
+        "gaps": analysis(cloudy, None),
+        "function": analysis(seen=squares, error=300, **square),
+        "enkf": analysis(method="enkf"),
+        "latent": analysis(model=latent),
+        "chaotic": shipped(flame, 8),
+        "interpolant": shipped(eddies, 16, members=2),
+        "guard": analysis(model=diffusion, method=xguard.Guard(1, 2, **QUICK)),
+        "amortised": analysis(model=diffusion, method=xguard.Amortised(2, 1, **QUICK)),
+        "all-at-once": analysis(model=diffusion, method=xguard.AllAtOnce(**QUICK)),
+    }
+
+
+CALLS = [
+    *("forecast", "stations", "unknown errors", "gross error", "cold start", "background", "gaps"),
+    *("function", "enkf", "latent", "chaotic", "interpolant", "guard", "amortised", "all-at-once"),
+]
+
+
+def assert_close(found, expected):
+    found, expected = (ds.to_dataarray() for ds in (found, expected))
+    assert rms(found - expected) < 0.02 * rms(expected.std("realization"))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_sampling_agrees_with_the_cpu(on_a_card, calls, name):
+    assert_close(on_a_card(calls[name]), calls[name](device="cpu"))
+
+
+def test_so_does_the_iterative_solver(on_a_card, calls, monkeypatch):
+    monkeypatch.setattr("xguard.assimilation.linalg.DIRECT_LIMIT", 0)
+    monkeypatch.setattr("xguard.assimilation.linalg.BLOCK", 4)
+    monkeypatch.setattr("xguard.assimilation.localisation.MOST_OBSERVED", 4)
+    assert_close(on_a_card(calls["stations"]), calls["stations"](device="cpu"))
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_training_returns_a_model_on_the_cpu(on_a_card, record, name, tmp_path):
+    options = SMALL | FITS[name] | {"checkpoint": tmp_path / "checkpoint"}
+    model = on_a_card(lambda **k: record.guard.fit(**options, **k))
+    assert {tensor.device.type for tensor in model.prior.state_dict().values()} == {"cpu"}
+    assert record.guard.forecast(2, model=model).air.notnull().all()
+
+
+@pytest.mark.parametrize("rough", [False, True])
+def test_cuda_convolutions_have_the_precision_asked_for(rough):
+    before = torch.backends.cudnn.allow_tf32
+    with devices.precision(torch.device("cuda"), rough=rough):
+        assert torch.backends.cudnn.allow_tf32 == rough
+    assert torch.backends.cudnn.allow_tf32 == before
+
+
+@pytest.mark.parametrize("name", ["ks", "navier_stokes"])
+def test_tf32_is_used_only_where_it_is_lost_in_the_noise(name, monkeypatch):
+    def in_tf32(values):
+        return ((values.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+
+    def rounding(fields, weight, *others):
+        return torch.conv2d(in_tf32(fields), in_tf32(weight), *others)
+
+    start = getattr(xguard.datasets, name)(2)
+    exact = start.guard.forecast(1, members=8, seed=0).to_dataarray()
+    monkeypatch.setattr(torch.nn.functional, "conv2d", rounding)
+    rounded = start.guard.forecast(1, members=8, seed=0).to_dataarray()
+    harmless = rms(rounded - exact) < 0.01 * rms(exact.std("realization"))
+    assert xguard.load(start.xguard_model).prior.tolerates_tf32 == harmless
+
+
+def test_the_stand_in_refuses_what_a_card_would():
+    with card():
+        there = torch.arange(3.0, device=CARD)
+        assert (2 * there).tolist() == [0, 2, 4]
+        for fault in (lambda: there + torch.ones(3), there.numpy, lambda: torch.ones(3)[there > 0]):
+            with pytest.raises((RuntimeError, TypeError)):
+                fault()

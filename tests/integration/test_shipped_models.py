@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import xarray as xr
+from systems import rms
+
+import xguard
+from xguard import AllAtOnce, Amortised, Guard, Solver, metrics
+from xguard.cli import main
+
+
+@pytest.fixture(scope="module")
+def truth():
+    return xguard.datasets.ks(300, trajectories=3, seed=5)
+
+
+def test_ks_forecasts_far_and_knows_its_error():
+    truth = xguard.datasets.ks(201, trajectories=16, seed=5)
+    result = truth.isel(time=[0]).guard.forecast(200, members=8, seed=0).u.isel(time=-1)
+    error = ((result.mean("realization") - truth.u.isel(time=200)) ** 2).mean("x") ** 0.5
+    spread = (9 / 8 * result.var("realization", ddof=1).mean("x")) ** 0.5
+    assert result.xguard_model == "ks"
+    assert error.median() < 0.05 * rms(truth.u)
+    # Errors grow at very different rates, so a mean would be that of one or two trajectories.
+    assert 0.75 < (spread / error).median() < 1.35
+
+
+def test_ks_settles_from_a_cold_start(truth):
+    result = truth.isel(trajectory=0, time=[0]).where(False).guard.forecast(400, members=16, seed=0)
+    assert abs(result.u).max() < 4
+    assert rms(result.u[:, -100:]) == pytest.approx(rms(truth.u), rel=0.1)
+
+
+@pytest.mark.parametrize("name", ["ks", "burgers"])
+class TestEach:
+    def test_the_forecast_of_640_frames_works_as_written(self, name):
+        start = getattr(xguard.datasets, name)()
+        result = start.guard.forecast(lead=640, members=2)
+        assert result.u.shape == (2, 640, start.sizes["x"])
+        assert abs(result.u).max() < 1.5 * abs(start.u).max()
+
+    @pytest.mark.parametrize("size", [1e-3, 1e-2, 0.1])
+    def test_noise_of_any_size_on_the_start_dies_down(self, name, size):
+        truth = getattr(xguard.datasets, name)(11, trajectories=4, seed=5).u
+        noise = size * float(truth.std()) * np.random.default_rng(0).standard_normal(truth.shape)
+        result = (truth + noise)[:, :1].guard.forecast(10, model=name, members=1, seed=0)
+        assert metrics.rmsd(result, truth).max() < 0.6 * rms(noise)
+
+    @pytest.mark.parametrize(
+        ("method", "most"),
+        [(Guard(3), 0.02), (Amortised(), 0.02), (AllAtOnce(solver=Solver(correctors=1)), 0.1)],
+        ids=str,
+    )
+    def test_the_papers_samplers_beat_persistence(self, name, method, most):
+        truth = getattr(xguard.datasets, name)(14, trajectories=2, seed=5).u
+        result = truth[:, :8].guard.forecast(6, method=method, members=1, seed=0)
+        error = rms(metrics.rmsd(result, truth))
+        assert error < most * truth.std()
+        assert error < 0.5 * rms(truth[:, 8:] - truth[:, 7])
+
+
+def test_burgers_forecasts_are_precise_and_know_their_error():
+    truth = xguard.datasets.burgers(trajectories=16, seed=5).u
+    result = truth[:, :1].guard.forecast(100, members=8, seed=0)
+    error = metrics.rmsd(result.mean("realization"), truth)
+    assert error.median() < 1e-3 * truth.std()
+    spread = result.var("realization", ddof=1).mean(("time", "x")) ** 0.5
+    assert 0.5 < (spread / error).median() < 2
+
+
+def test_navier_stokes_keeps_its_climate():
+    """Without its fading near extremes, the mean blows up within twenty steps."""
+    truth = xguard.datasets.navier_stokes(21, seed=2).vorticity
+    result = truth.guard.forecast(120, method=xguard.SDE(steps=1), members=8, seed=0)
+    assert abs(result).max() < 25
+    assert rms(result[:, 40:]) == pytest.approx(3, rel=0.12)
+
+
+def test_navier_stokes_forecasts_and_analyses_know_their_error():
+    truth = xguard.datasets.navier_stokes(4, seed=3).vorticity
+    options = {"method": xguard.SDE(steps=12), "members": 8, "seed": 0}
+    forecast = truth[:1].guard.forecast(3, **options).guard.verify(truth)
+    analysis = (
+        truth[:1].guard.assimilate(truth[1:, ::5, ::5], error=0.1, **options).guard.verify(truth)
+    )
+    assert forecast.vorticity_skill_persistence > 0.5
+    assert analysis.vorticity_rmse < 0.7 * forecast.vorticity_rmse
+    assert 0.6 < analysis.vorticity_spread_skill < 1.5
+
+
+def test_demo(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "xguard-demo.nc").write_text("the user's own")
+    main(["demo"])
+    analysis = next(
+        row for row in capsys.readouterr().out.splitlines() if row.startswith("analysis")
+    )
+    error, spread, baseline = map(float, analysis.split()[1:4])
+    assert error < 0.2 * baseline
+    assert 0.5 < spread / error < 2
+    assert (tmp_path / "xguard-demo.nc").read_text() == "the user's own"
+    assert (tmp_path / "xguard-demo-2.png").read_bytes().startswith(b"\x89PNG")
+    written = xr.load_dataset(tmp_path / "xguard-demo-2.nc")
+    assert written.u.dims == ("realization", "time", "x")
+    assert written.u.notnull().all()
+    assert written.xguard_prior == "diffusion"

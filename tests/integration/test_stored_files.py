@@ -1,0 +1,64 @@
+"""Files in earlier formats must keep opening. Add to `stored`; never rewrite what is there."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import xarray as xr
+
+import xguard
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+@pytest.fixture(scope="module")
+def record():
+    return xr.load_dataset(STORED / "record.nc")
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "diffusion"])
+def test_version_1_models_give_the_forecasts_that_they_gave(record, kind):
+    result = record.guard.forecast(2, model=STORED / f"{kind}-1.safetensors", members=2, seed=0)
+    expected = xr.load_dataset(STORED / "forecasts-1.nc")[kind]
+    xr.testing.assert_allclose(result.u, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["interpolant", "latent"])
+def test_other_version_1_models_do_too(record, kind):
+    result = record.guard.forecast(2, model=STORED / f"{kind}-1.safetensors", members=2, seed=0)
+    expected = xr.load_dataset(STORED / "more-forecasts-1.nc")[kind]
+    xr.testing.assert_allclose(result.u, expected, atol=1e-3)
+
+
+def test_a_version_1_bias_table_is_applied(record):
+    obs = pd.DataFrame({"time": pd.Timestamp("2002-02-05"), "x": [2.0], "station": "A", "u": 3.0})
+    options = {"model": STORED / "gaussian-1.safetensors", "feedback": True}
+    _, table = record.guard.assimilate(obs, bias=STORED / "bias-1.nc", **options)
+    assert table.bias.item() == pytest.approx(2, abs=0.1)
+    assert table.error.item() == pytest.approx(0.3, abs=0.05)
+
+
+def test_a_version_1_store_resumes(record, tmp_path, capsys):
+    shutil.unpack_archive(STORED / "unfinished-store-1.zip", tmp_path)
+    options = {"model": STORED / "gaussian-1.safetensors", "members": 2}
+    resumed = record.guard.forecast(4, store=tmp_path / "out.zarr", **options)
+    assert "resumed" in capsys.readouterr().out
+    xr.testing.assert_allclose(resumed, record.guard.forecast(4, seed=5, **options), atol=1e-3)
+
+
+def test_a_version_1_restart_continues_as_it_did(record, tmp_path):
+    path = shutil.copy(STORED / "restart-1.nc", tmp_path)
+    obs, expected = (xr.load_dataset(STORED / "cycle-1.nc", group=g) for g in ("obs", "analysis"))
+    result = record.guard.assimilate(obs, model=STORED / "gaussian-1.safetensors", restart=path)
+    xr.testing.assert_allclose(result.mean("realization"), expected, atol=0.02)
+
+
+def test_a_version_1_checkpoint_resumes(record, tmp_path):
+    path = shutil.copy(STORED / "checkpoint-1.safetensors", tmp_path)
+    before = xguard.load(STORED / "diffusion-1.safetensors").training["stages"]["mean"]
+    model = record.guard.fit(steps=700, architecture=xguard.Architecture(4, 1, 2), checkpoint=path)
+    after = model.training["stages"]["mean"]
+    assert list(after["curve"][3]) == before["curve"][3]
+    assert after["steps"] > before["steps"]
+    assert after["relative_error"] <= before["relative_error"] < 1

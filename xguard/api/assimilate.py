@@ -1,0 +1,161 @@
+"""An ensemble analysis of a period, from a record and observations."""
+
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from xguard import catalogue
+from xguard.api.forecast import Data
+from xguard.api.inputs import default_model, with_forcing
+from xguard.api.methods import MethodChoice, MethodLike
+from xguard.api.period import analysis_steps, in_known_seasons
+from xguard.api.results import announce_run, labelled, of_input_type
+from xguard.arguments import positive_number, whole_number
+from xguard.execution.job import Job, execute
+from xguard.execution.options import Chunks, Options, require_room, require_room_for_means
+from xguard.execution.restart import cycling, read_restart, write_restart
+from xguard.execution.segments import plan_analysis
+from xguard.observations.bias_table import BiasTable
+from xguard.observations.feedback import feedback_table, flag_rejections, summary_lines
+from xguard.observations.given_errors import Error
+from xguard.observations.ingest import ingest
+from xguard.observations.io.provider_flags import GoodFlags
+from xguard.observations.io.sources import Source
+from xguard.observations.preprocessing import ObservationSettings, preprocess, require_observations
+from xguard.observations.quantities import Operators
+from xguard.observations.window import AssimilationWindow
+from xguard.transform import StateTransform
+
+
+def assimilate(
+    ds: Data,
+    obs: Source | Sequence[Source] | None = None,
+    *,
+    time: Any = None,
+    model: catalogue.ModelLike | None = None,
+    error: Error = None,
+    bias: BiasTable | None = "station",
+    background: bool | float = True,
+    lag: int | None = None,
+    match: Mapping[Hashable, Hashable] | None = None,
+    operators: Operators | None = None,
+    good_flags: GoodFlags = None,
+    qc: bool = True,
+    feedback: bool = False,
+    forcing: xr.Dataset | xr.DataArray | None = None,
+    restart: str | os.PathLike[str] | None = None,
+    members: int | None = None,
+    seed: int | None = None,
+    method: MethodLike = None,
+    chunks: Chunks = None,
+    device: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+) -> Any:
+    """Sample the state, given what `ds` knows on the grid and what `obs` measured.
+
+    NaN in `ds`, and any time beyond it, is unknown. With no `obs`, this fills the gaps in `ds`.
+    `model`, `forcing`, `members`, `seed`, `chunks`, `device`, `store` and `overwrite` are as for
+    `forecast`.
+
+    Args:
+        obs: A masked field, stations, a DataFrame, a NetCDF or CSV path, or a list of these.
+        time: The period to return, as a slice. By default it runs from the first to the last time
+            in `obs`. Observations outside it that overlap `ds` still teach bias and error.
+        error: The observations' standard deviation in the grid's units: a number, a DataArray, or
+            a mapping by variable. By default the file's own, or else estimated.
+        bias: By default a station's usual departure from `ds` is its own, and is removed. None
+            trusts the stations. Or a table from `learn_bias`, or the path of one.
+        background: Values of `ds` inside the period are corrected by the observations. A number
+            is their error, which is otherwise estimated. False ignores them altogether.
+        lag: How many steps back an observation may revise; 0 is a filter.
+        match: The observed name of each grid variable, as in {"air": "tas"}. By default the same
+            name, or else the same standard name.
+        operators: For an observed variable that the grid lacks, a function of the grid's variables
+            by name, as in {"speed": lambda u, v: torch.hypot(u, v)}. It takes torch tensors in the
+            grid's units, and gives the observed units.
+        good_flags: The quality flags' values or meanings to accept, or a mapping of them by
+            variable; "all" ignores flags. By default, those whose meaning is not a fault.
+        qc: False keeps gross errors, and does not check the units.
+        feedback: True also returns a table of every observation, with its status, bias, error
+            and departures before and after. The result is then computed at once.
+        restart: A NetCDF file that carries a cycle from call to call. If it exists, the run
+            continues from it; afterwards it is replaced.
+        method: As for `forecast`, or "enkf" for the ensemble Kalman update alone.
+
+    Returns:
+        An ensemble with the dimensions `(realization, [trajectory], time, *space)`, and the table
+        if `feedback` is asked for.
+    """
+    switched = isinstance(background, bool | np.bool_)
+    background_error = None if switched else positive_number("background", background)
+    lag = None if lag is None else whole_number("lag", lag, 0)
+    path = None if restart is None else Path(restart).expanduser()
+
+    # Open the grid, the model and any restart.
+    given = catalogue.resolve(model, ds)
+    gridded, forced = with_forcing(ds, given, forcing)
+    choice = MethodChoice.of(method, given, gridded.size, assimilating=True)
+    choice.require_supported(lag=lag, operators=operators, restart=restart)
+    earlier = read_restart(path, gridded, given) if path else None
+    options = Options.of(gridded, members, seed, chunks, device, store, overwrite)
+    if path:
+        options = cycling(options, earlier, gridded, members=members, seed=seed, chunks=chunks)
+    options = options.with_feedback(chunks) if feedback else options
+    choice.require_members(len(options.members))
+
+    # Read the observations. In a cycle, an instrument may miss a day.
+    reading: dict[str, Any] = {"match": match, "error": error, "good_flags": good_flags}
+    table = ingest(
+        gridded, obs, operators=operators, keep_places=feedback, may_lack=bool(earlier), **reading
+    )
+
+    # Settle the period, and fit a prior if there is none.
+    observed = table.reports.steps if obs is not None or earlier else gridded.steps
+    steps = analysis_steps(time, gridded.clock, observed, earlier.last if earlier else None)
+    usable = gridded.steps if background else np.setdiff1d(gridded.steps, steps)
+    fewest = len(steps) if time is not None else min(len(steps), len(observed))
+    require_room(gridded, options, fewest, coupled=not choice.window)
+    used = given or default_model(gridded, usable, forced, "a shorter time=, or background=True")
+    if time is None and len(observed):
+        steps = in_known_seasons(steps, observed, used.signature, gridded.clock)
+    used.signature.require_known_season(gridded.clock, steps)
+    require_room(gridded, options, len(steps), coupled=not choice.window)
+
+    # Check the observations, and estimate their bias and error and the background's.
+    transform = StateTransform(gridded, used, forced)
+    window = AssimilationWindow(steps, usable, used.prior.order)
+    window = earlier.window(window, used.prior, background=bool(background)) if earlier else window
+    settings = ObservationSettings(bias, background_error, bool(qc), not choice.window)
+    inputs = preprocess(table, transform, window, settings, earlier.stations if earlier else None)
+    require_observations(inputs.table, gridded, may_be_none=bool(path or time is not None))
+    require_room_for_means(gridded, len(options.members), inputs.reach)
+
+    # Sample.
+    job = Job(transform, choice.for_analysis(used.prior, lag, inputs), options, choice.sde)
+    resumed = earlier if earlier and earlier.continues(steps, used.prior) else None
+    runs = plan_analysis(job, steps, inputs, resumed)
+    label = partial(labelled, job, steps=steps, other_times=table.reports.times)
+    error_root = inputs.stations.representativeness.root
+    outcome = execute(job, runs, label, error_root, inputs.table.quantities)
+
+    # Report, and leave the restart for the next call.
+    flag_rejections(inputs.table, outcome.diagnostics)
+    details = {"start": f"{path}, at {gridded.clock.text(resumed.last)}"} if resumed else {}
+    details |= summary_lines(inputs, transform, settings, ran=outcome.ran) | outcome.details
+    details |= choice.warnings(used.prior, len(options.members))
+    announce_run("assimilate", job, runs, steps, details, fitted_here=given is None)
+    result = of_input_type(outcome.result, gridded)
+    if feedback:
+        report = feedback_table(
+            inputs.table, transform, outcome.diagnostics, outcome.samples, steps
+        )
+        result = result, report
+    if path:
+        write_restart(path, job, outcome.states, int(steps[-1]), inputs.stations.statistics)
+    return result

@@ -1,0 +1,119 @@
+"""Learn a prior from a gridded record."""
+
+import datetime as dt
+import math
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+from torch import nn
+
+from xguard.api.inputs import open_record, untrained_model
+from xguard.arguments import chosen_seed, one_of, positive_number, whole_number
+from xguard.execution.allocator import reusing_memory
+from xguard.execution.devices import check_device, choose_device, precision
+from xguard.execution.progress import training_bar
+from xguard.model import Model
+from xguard.nn.autoencoder import Latent
+from xguard.nn.network import Architecture
+from xguard.priors.base import PRIORS
+from xguard.priors.interpolant import Interpolant
+from xguard.summary import announce
+from xguard.training.pipeline import fit_learned
+from xguard.training.record import Bounds
+from xguard.training.settings import Budget, TrainingPlan, autoencoder_of, shares_of, step_budget
+from xguard.training.stages import checkpoint_seed
+from xguard.training.symmetry import Reflection, mirrors_of
+
+DEFAULT_MINUTES = 10
+
+
+def fit(
+    ds: xr.Dataset | xr.DataArray,
+    kind: str = "diffusion",
+    *,
+    minutes: float | None = None,
+    steps: int | Mapping[str, int] | None = None,
+    periodic: Hashable | Sequence[Hashable] = (),
+    symmetries: Reflection | Sequence[Reflection] = (),
+    forcing: Hashable | Sequence[Hashable] = (),
+    bounds: Bounds | None = None,
+    history: int | None = None,
+    lag: int | str | dt.timedelta | np.timedelta64 = 1,
+    architecture: Architecture | None = None,
+    interpolant: Interpolant | None = None,
+    latent: bool | Latent | nn.Module | None = None,
+    seed: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    device: str | None = None,
+) -> Model:
+    """Fit a prior to the record `ds`, which may be dask-backed and larger than memory.
+
+    Args:
+        kind: "gaussian" takes seconds. "diffusion" and "interpolant" train networks on top of that,
+            and keep the weights that do best on held-out time. Ctrl-C returns the best so far.
+        minutes: The training budget; 10 if `steps` is not given either. Training ends sooner
+            once the held-out error stops falling.
+        steps: A budget in optimiser steps, which unlike `minutes` gives repeatable weights. A
+            mapping gives each network its own: "mean", then "drift" for an interpolant, or
+            "residual" and (for GUARD's methods) "joint" for a diffusion prior; and "autoencoder".
+            One that is left out is not trained.
+        periodic: Dimensions that wrap. A global longitude is recognised.
+        symmetries: Mirror images that the networks also train on, as `Reflection("x", odd="u")`.
+        forcing: Variables of `ds` that are known, not sampled: static fields such as height, and
+            fields or series that vary in time. Later calls need those that vary for their period.
+        bounds: Limits by variable, as in {"snow": (0, None)}. By default zero, and one or 100, are
+            limits where the record keeps to them and the attributes or the values show that.
+        history: Frames that a step depends on; cross-validated by default. Give 1 where one frame
+            is the whole state of a deterministic system.
+        lag: The model's step, as a number of the record's steps or a duration. All pairs of frames
+            that far apart are learned from.
+        architecture: The size of the networks.
+        interpolant: The coefficients α, β and σ, for that kind.
+        latent: Model the codes of an autoencoder. True or an `xguard.Latent` trains one. Or give a
+            torch module with encode() and decode() for `(batch, fields, *space)`, in their units.
+        seed: Sets the first weights and the order of the data. None draws one and records it.
+        checkpoint: A file that receives the state of training every half minute. If it exists,
+            training resumes from it, and the budget includes what was spent before.
+        device: Where to train; CUDA if there is one.
+    """
+    one_of("kind", kind, [name for name in PRIORS if name != "latent"])
+    if interpolant is not None and not (
+        kind == "interpolant" and isinstance(interpolant, Interpolant)
+    ):
+        raise ValueError("interpolant= takes an xguard.Interpolant, with kind='interpolant'.")
+    minutes = DEFAULT_MINUTES if minutes is None and steps is None else minutes
+    seconds = math.inf if minutes is None else 60 * positive_number("minutes", minutes)
+    order = None if history is None else whole_number("history", history, 1)
+    check_device(device)
+
+    record, layout = open_record(ds, periodic, forcing, bounds, lag)
+    mirrors = mirrors_of(symmetries, record.gridded)
+    autoencoder = autoencoder_of(latent, record, mirrored=bool(mirrors))
+    most_steps, own_steps = step_budget(steps, shares_of(kind, autoencoder))
+    if not PRIORS[kind].networks and autoencoder is None:
+        return untrained_model(record, layout, kind, order)
+
+    path = None if checkpoint is None else Path(checkpoint).expanduser()
+    resumes = seed is None and path is not None and path.exists()
+    plan = TrainingPlan(
+        kind=kind,
+        order=order,
+        architecture=architecture or Architecture(),
+        interpolant=interpolant or Interpolant(),
+        latent=autoencoder,
+        mirrors=mirrors,
+        budget=Budget(seconds, most_steps),
+        own_steps=own_steps,
+        seed=checkpoint_seed(path) if path and resumes else chosen_seed(seed),
+        device=choose_device(device),
+        checkpoint=path,
+    )
+    with training_bar() as progress, reusing_memory(), precision(plan.device):
+        prior, training = fit_learned(record, layout, plan, progress)
+    model = Model(prior, record.signature(), training)
+    stopped = {"interrupted": "this is the best model so far"} if training["interrupted"] else {}
+    announce(repr(model), stopped)
+    return model

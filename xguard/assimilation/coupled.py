@@ -1,0 +1,85 @@
+"""The default method: a Kalman update of the members' past, then a guided draw of each future."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from xguard.assimilation import linalg
+from xguard.assimilation.filter import UPDATES, Filter
+from xguard.assimilation.gain import FEWEST_MEMBERS
+from xguard.assimilation.likelihood import Likelihood
+from xguard.assimilation.linalg import ProjectedCovariance
+from xguard.assimilation.noise import Noise
+from xguard.assimilation.propagation import MeanForecast, MemberExecutor, SampledForecast
+from xguard.assimilation.reduced_rank import MOST_OBSERVED, MOST_VALUES, ReducedRankFilter, modes_of
+from xguard.assimilation.square_root import SquareRootUpdate
+from xguard.assimilation.state import State, Step
+from xguard.priors.base import Prior
+
+
+@UPDATES.register("coupled")
+@dataclass(frozen=True)
+class Coupled(Filter):
+    """Samples p(past | y) and then p(next | past, y), one frame at a time.
+
+    Guidance alone leaves each member with its own past, which no observation can then repair. The
+    update uses the members' forecast means, and counts the step's own noise as observation error:
+    sampled forecasts would add that noise to the ensemble covariances and collapse the spread.
+    For a linear Gaussian system, the two stages are the Kalman smoother.
+    """
+
+    def update(
+        self, prior: Prior, state: State, step: Step, noise: Noise, executor: MemberExecutor
+    ) -> tuple[State, Tensor]:
+        likelihood, members, past = step.likelihood, len(state.history), state.past(self.lag)
+        reduced = self._reduced_rank_forecast(prior, state, likelihood)
+        if likelihood:
+            means = executor(prior, MeanForecast(state.history[:, -prior.order :], step.phase))
+            update = SquareRootUpdate(prior, [*past, means], prior.covariance, step.time, noise)
+            likelihood, linear, state = update.prepared(likelihood, state)
+        if not likelihood:
+            state = self._keeping(state, reduced.analysis() if reduced else None, prior)
+            history = state.history[:, -prior.order :]
+            return state, executor(prior, SampledForecast(history, step.phase, step.time, noise))
+
+        projected = ProjectedCovariance(linear, prior.covariance)
+        adaptive = replace(state.adaptive, reduced_covariance=None)
+        # Members that were each given their own values have nothing to tell each other.
+        sharing = self.couples and len(likelihood.values) == 1
+        if sharing and (reduced or members >= FEWEST_MEMBERS):
+            (*past, _), adaptive = update(linear, projected, reduced, adaptive)
+            state = state.revised(past, self.lag)
+        state = self._keeping(replace(state, adaptive=adaptive), adaptive.reduced_covariance, prior)
+
+        if likelihood.nonlinear or likelihood.size > prior.geometry.size:
+            projected = ProjectedCovariance(likelihood.given_earlier(past), prior.covariance)
+        history, centred = state.history[:, -prior.order :], sharing and members >= FEWEST_MEMBERS
+        draws = SampledForecast(
+            history, step.phase, step.time, noise, projected.likelihood, projected, centred
+        )
+        return state, executor(prior, draws)
+
+    def _reduced_rank_forecast(
+        self, prior: Prior, state: State, likelihood: Likelihood | None
+    ) -> ReducedRankFilter | None:
+        """Forecast the reduced-rank filter to this step, if there is one that can help."""
+        frames, errors = state.history.shape[1], state.adaptive.reduced_covariance
+        crowded = likelihood and len(likelihood) > min(MOST_OBSERVED, linalg.DIRECT_LIMIT)
+        if not self.couples or len(state.history) == 1 or crowded:
+            return None
+        if (modes := modes_of(prior, max(frames, self.reach))) is None:
+            return None
+        if errors is None or len(errors) % modes.rank or errors.shape[1] != frames * modes.rank:
+            return ReducedRankFilter.like(modes, state.history).forecast(frames)
+        return ReducedRankFilter(modes, errors).forecast(frames)
+
+    def _keeping(self, state: State, errors: Tensor | None, prior: Prior) -> State:
+        """Keep the reduced-rank covariance `errors` of the frames that the next step can change."""
+        held = state.history.shape[1]
+        modes = None if errors is None else modes_of(prior, max(held, self.reach))
+        if errors is None or modes is None:
+            return state.adapted(reduced_covariance=None)
+        frames = held + (held < self.reach)
+        lag = min(self.lag, MOST_VALUES // (frames * modes.rank**2))
+        rows, columns = max(frames, lag) * modes.rank, frames * modes.rank
+        return state.adapted(reduced_covariance=errors[-rows:, -columns:])

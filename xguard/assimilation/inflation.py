@@ -1,0 +1,66 @@
+"""Adaptive inflation, by relaxation to the prior spread (RTPS; Whitaker and Hamill, 2012)."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+USUAL = 4.0  # Sampling error calls for a relaxation of about this, over the number of members.
+LARGEST_RELAXATION = 0.9
+ADAPTATION_RATE = 0.025
+INFLATION_RETENTION = 0.99  # Each update keeps this share of what the innovations have taught.
+# An observation more than this many standard deviations off is given a larger error.
+LARGEST_INNOVATION = 5.0
+
+
+@dataclass(frozen=True)
+class Innovations:
+    """The innovations of one step, and the variance expected of them. Each array is (count,).
+
+    `mean` is y - A x̄. `anomaly` is y itself, which is the innovation of the climate's mean. The
+    expected variance is the ensemble's, `forecast`, plus that of R + A Q Aᵀ, `noise`.
+    """
+
+    mean: Tensor
+    anomaly: Tensor
+    forecast: Tensor
+    noise: Tensor
+
+    @property
+    def variance(self) -> Tensor:
+        return self.forecast + self.noise
+
+    @property
+    def surplus(self) -> Tensor:
+        """The error variance to add, so that no innovation exceeds LARGEST_INNOVATION.
+
+        The gain would multiply a wild one by regressions that hold only for small ones.
+        """
+        return (self.mean**2 / LARGEST_INNOVATION**2 - self.forecast - self.noise).clamp_min(0)
+
+
+def relaxation_for(inflation: float, members: int) -> float:
+    """Return the RTPS relaxation, which is the usual one plus the adaptive `inflation`."""
+    return min(max(USUAL / members + inflation, 0.0), LARGEST_RELAXATION)
+
+
+def adapted_inflation(inflation: float, innovations: Innovations, members: int) -> float:
+    """Take a damped Newton step on the likelihood of the log of the forecast variance."""
+    total = innovations.variance
+    ratio, share = innovations.mean**2 / total, innovations.forecast / total
+    slope = float((share * (ratio.clamp_max(LARGEST_INNOVATION**2) - 1)).sum()) / 2
+    step = slope / (1 + float(share.square().sum()) / 2)
+    moved = INFLATION_RETENTION * inflation + ADAPTATION_RATE * step
+    return relaxation_for(moved, members) - USUAL / members
+
+
+def rtps(before: Tensor, after: Tensor, relaxation: float) -> Tensor:
+    """Multiply the anomalies of `after` (members, state) by (σ_before / σ_after) ** relaxation.
+
+    Where nothing was observed nothing is inflated, so no spread piles up between stations.
+    """
+    if not relaxation:
+        return after
+    anomalies = after - after.mean(0)
+    old, new = (before - before.mean(0)).square().sum(0), anomalies.square().sum(0)
+    factor = ((old + 1e-30) / (new + 1e-30)).clamp(1, 1e4) ** (relaxation / 2)
+    return after + (factor - 1) * anomalies

@@ -1,0 +1,224 @@
+"""Linear algebra in observation space: products and solves with R + A C Aᵀ.
+
+No state-sized matrix is formed. Few observations are solved by Cholesky factors, and many by
+conjugate gradients with a block-diagonal preconditioner.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from xguard.assimilation.likelihood import Likelihood
+from xguard.krylov import conjugate_gradients
+from xguard.priors.covariance import Covariance, Normal, Patches
+
+# Up to this many observations in a frame, their covariance is formed and factored.
+DIRECT_LIMIT = 3000
+BLOCK = 512  # Beyond that, one block of the preconditioner has this many.
+# The diagonal grows by this share, so that nearly perfect neighbouring observations still factor.
+JITTER = 1e-9
+
+
+class CovarianceTerm(Protocol):
+    """A covariance in observation space."""
+
+    likelihood: Likelihood
+
+    @property
+    def matrix(self) -> Tensor: ...
+
+    def __call__(self, values: Tensor) -> Tensor: ...
+
+
+class ProjectedCovariance:
+    """A C Aᵀ: a `covariance` C in observation space. Earlier frames, which C lacks, have none."""
+
+    def __init__(self, likelihood: Likelihood, covariance: Covariance) -> None:
+        self.likelihood, self.covariance = likelihood.of_frame(0, covariance.size), covariance
+
+    def __call__(self, values: Tensor) -> Tensor:
+        if self.likelihood.weights.ndim > 1:  # Each member has its own A.
+            return self.likelihood(self.cross_covariance(values))
+        return self._product(values)
+
+    @cached_property
+    def _product(self) -> Callable[[Tensor], Tensor]:
+        """The product through A F, whose cost follows the observations and not the cells."""
+        likelihood, nugget = self.likelihood, self.covariance.nugget
+        levels = []
+        for level in self.covariance.patches:
+            if tiles := list(_observed_tiles(likelihood, level)):
+                rows, factors = map(list, zip(*tiles, strict=True))
+                levels.append(Patches(pad_sequence(rows, True), pad_sequence(factors, True)))
+        tiled = Covariance(levels, nugget.new_zeros(len(likelihood)))
+        elements, columns = likelihood.columns.unique(return_inverse=True)
+        weights = likelihood.weights * nugget[likelihood.columns]
+        white = replace(likelihood, columns=columns, weights=weights, size=len(elements))
+        return lambda values: tiled(values.double()) + white(white.adjoint(values))
+
+    def cross_covariance(self, values: Tensor) -> Tensor:
+        """Return C Aᵀ v, from (batch, count) to (batch, state)."""
+        return self.covariance(self.likelihood.adjoint(values))
+
+    def errors(self, normal: Normal) -> Tensor:
+        """Draw (members, count) from N(0, R + A C Aᵀ)."""
+        return self.likelihood.errors(normal) + self.likelihood(self.covariance.sample(normal))
+
+    def variance_bound(self) -> Tensor:
+        """Return an upper bound on the diagonal of R + A C Aᵀ, which is close for points."""
+        likelihood = self.likelihood
+        return likelihood.variance + likelihood.shared.square().sum(1) + self.own_variance_bound()
+
+    def own_variance_bound(self) -> Tensor:
+        """Return the same bound without R."""
+        positive = replace(self.likelihood, weights=self.likelihood.weights.abs())
+        return positive(self.covariance.variance().sqrt()[None])[0] ** 2
+
+    def with_variance(self, variance: Tensor) -> "ProjectedCovariance":
+        """Return the same for observations with another error `variance`."""
+        other = ProjectedCovariance(replace(self.likelihood, variance=variance), self.covariance)
+        if len(variance) <= DIRECT_LIMIT:
+            other.matrix = self.matrix
+        return other
+
+    def solve(self, share: float, innovation: Tensor) -> Tensor:
+        """Multiply each row by (R + share A C Aᵀ)⁻¹, without factoring anew for each share."""
+        if innovation.shape[1] <= DIRECT_LIMIT:
+            return self._divide(share, innovation.double())
+        precondition = _by_block([partial(block._divide, share) for block in self.blocks])
+        return conjugate_gradients(product([(share, self)]), precondition, innovation.double())
+
+    def _divide(self, share: float, values: Tensor) -> Tensor:
+        if share == 1:
+            return _divided(self.root, values)
+        signal, basis = self.spectrum
+        return values @ basis / (1 - (1 - share) * signal) @ basis.T
+
+    @cached_property
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """Λ and W, where Wᵀ (R + A C Aᵀ) W is the identity and Wᵀ A C Aᵀ W is diag(Λ)."""
+        half = torch.linalg.solve_triangular(self.root, self.matrix, upper=False)
+        signal, turn = torch.linalg.eigh(
+            torch.linalg.solve_triangular(self.root, half.T, upper=False)
+        )
+        return signal.clamp(0, 1), torch.linalg.solve_triangular(self.root.T, turn, upper=True)
+
+    @cached_property
+    def blocks(self) -> list["ProjectedCovariance"]:
+        """The diagonal blocks. Observations are sorted by place, so neighbours mostly share one."""
+        likelihood = self.likelihood
+        block = torch.arange(len(likelihood), device=likelihood.values.device) // BLOCK
+        return [
+            ProjectedCovariance(likelihood.where(block == k), self.covariance)
+            for k in range(-(-len(likelihood) // BLOCK))
+        ]
+
+    @cached_property
+    def root(self) -> Tensor:
+        """The Cholesky factor of R + A C Aᵀ."""
+        return cholesky([(1.0, self)])
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        """A C Aᵀ as (count, count), in float64."""
+        likelihood, nugget = self.likelihood, self.covariance.nugget
+        total = nugget.new_zeros(len(likelihood), len(likelihood), dtype=torch.float64)
+        for level in self.covariance.patches:
+            for rows, factor in _observed_tiles(likelihood, level):
+                if len(rows) == len(likelihood):
+                    total.addmm_(factor, factor.T)
+                else:
+                    total[rows[:, None], rows] += factor @ factor.T
+        if self.covariance.white:
+            a, b = _matches(likelihood.columns, likelihood.columns, likelihood.size)
+            terms = (
+                likelihood.weights[a] * likelihood.weights[b] * nugget[likelihood.columns[a]] ** 2
+            )
+            total.index_put_(
+                (likelihood.rows[a], likelihood.rows[b]), terms.double(), accumulate=True
+            )
+        return total
+
+
+def _observed_tiles(likelihood: Likelihood, level: Patches) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield, for each tile that is observed, the observations that reach it and their A F."""
+    slot, entry = _matches(level.index.flatten(), likelihood.columns, likelihood.size)
+    tile = slot // level.index.shape[1]
+    keys, group = (tile * len(likelihood) + likelihood.rows[entry]).unique(return_inverse=True)
+    terms = level.factor.flatten(0, 1)[slot] * likelihood.weights[entry, None]
+    factor = terms.new_zeros(len(keys), terms.shape[1]).index_add_(0, group, terms).double()
+    counts = (keys // len(likelihood)).unique_consecutive(return_counts=True)[1].tolist()
+    if counts:
+        yield from zip((keys % len(likelihood)).split(counts), factor.split(counts), strict=True)
+
+
+def _matches(left: Tensor, right: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Find all positions (i, j) with left[i] == right[j], for values below `size`."""
+    counts = torch.bincount(right, minlength=size)
+    repeats = counts[left]
+    i = torch.repeat_interleave(repeats)
+    rank = torch.arange(len(i), device=i.device) - (repeats.cumsum(0) - repeats)[i]
+    return i, right.argsort(stable=True)[(counts.cumsum(0) - counts)[left[i]] + rank]
+
+
+CovarianceSum = Sequence[tuple[float, CovarianceTerm]]
+"""R + Σ w A C Aᵀ, as pairs of a weight and a term. R is that of the first term's likelihood."""
+
+
+def cholesky(terms: CovarianceSum) -> Tensor:
+    likelihood = terms[0][1].likelihood
+    shared = likelihood.shared.double()
+    total = likelihood.variance.double().diag().addmm_(shared, shared.T)
+    for weight, term in terms:
+        total.add_(term.matrix, alpha=weight)
+    total.diagonal().mul_(1 + JITTER)
+    return torch.linalg.cholesky(total)
+
+
+def solve(terms: CovarianceSum, innovation: Tensor) -> Tensor:
+    """Multiply each row of `innovation` (batch, count) by (R + Σ w A C Aᵀ)⁻¹."""
+    if innovation.shape[1] <= DIRECT_LIMIT:
+        return preconditioner(terms)(innovation.double())
+    return conjugate_gradients(product(terms), preconditioner(terms), innovation.double())
+
+
+def product(terms: CovarianceSum, *, formed: bool = False) -> Callable[[Tensor], Tensor]:
+    """Return the product with R + Σ w A C Aᵀ, through the matrices if they are `formed` anyway."""
+    likelihood = terms[0][1].likelihood
+    shared = likelihood.shared.double()
+
+    def multiply(values: Tensor) -> Tensor:
+        error = likelihood.variance * values + values @ shared @ shared.T
+        return sum((w * (values @ t.matrix if formed else t(values)) for w, t in terms), error)
+
+    return multiply
+
+
+def preconditioner(terms: CovarianceSum) -> Callable[[Tensor], Tensor]:
+    """Return the inverse of `product`: exact for few observations, and block by block for many."""
+    (weight, first), count = terms[0], len(terms[0][1].likelihood)
+    if count <= DIRECT_LIMIT:
+        alone = len(terms) == 1 and weight == 1
+        root = first.root if alone and isinstance(first, ProjectedCovariance) else cholesky(terms)
+        return partial(_divided, root)
+
+    local = [(w, term) for w, term in terms if isinstance(term, ProjectedCovariance)]
+    blocks = zip(*([(w, block) for block in term.blocks] for w, term in local), strict=True)
+    return _by_block([partial(_divided, cholesky(own)) for own in blocks])
+
+
+def _divided(root: Tensor, values: Tensor) -> Tensor:
+    return torch.cholesky_solve(values.T, root).T
+
+
+def _by_block(solvers: Sequence[Callable[[Tensor], Tensor]]) -> Callable[[Tensor], Tensor]:
+    def precondition(values: Tensor) -> Tensor:
+        pairs = zip(solvers, values.split(BLOCK, 1), strict=True)
+        return torch.cat([solver(part) for solver, part in pairs], 1)
+
+    return precondition

@@ -1,0 +1,168 @@
+"""The part of a step that members do alone, and so in batches or on other workers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import count
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from xguard.assimilation.guidance import MatheronConditioner
+from xguard.assimilation.likelihood import Likelihood
+from xguard.assimilation.linalg import ProjectedCovariance
+from xguard.assimilation.noise import Noise, Purpose, centred
+from xguard.priors.base import Prior
+from xguard.priors.covariance import Normal
+from xguard.trees import to_device
+
+CACHED_CELLS = 2**14  # The activations of a batch with this many cells stay in a processor's cache.
+GUIDED_CELLS = 2**16
+BYTES_PER_CELL = 2**13  # A guided network needs about this much memory.
+
+
+@dataclass(frozen=True)
+class MeanForecast:
+    """The work of finding the mean of each member's next frame."""
+
+    history: Tensor
+    phase: Tensor
+
+    @property
+    def guided(self) -> bool:
+        return False
+
+    def of(self, rows: slice) -> Self:
+        return replace(self, history=self.history[rows], phase=of_rows(self.phase, rows))
+
+    def batches(self, size: int) -> list[Self]:
+        return [self.of(slice(i, i + size)) for i in range(0, len(self.history), size)]
+
+    def to(self, device: torch.device) -> Self:
+        """Copy the work, since a view would be sent with all the other members."""
+        return to_device(self, device, copy=True)
+
+    def __call__(self, prior: Prior) -> Tensor:
+        return prior.mean(self.history[:, -prior.order :], self.phase)
+
+
+@dataclass(frozen=True)
+class SampledForecast(MeanForecast):
+    """The work of drawing each member's next frame, given any `likelihood`.
+
+    `projected` is A Q Aᵀ, if it is at hand. The members are those of `noise` from `first` on. Noise
+    that is `centred` is so over all of them, and the batches share its means through `centres`.
+    """
+
+    time: int
+    noise: Noise
+    likelihood: Likelihood | None = None
+    projected: ProjectedCovariance | None = None
+    centred: bool = False
+    first: int = 0
+    centres: dict[Purpose, tuple[Normal, list[Tensor]]] = field(default_factory=dict)
+
+    @property
+    def guided(self) -> bool:
+        return bool(self.likelihood)
+
+    def of(self, rows: slice) -> Self:
+        part = replace(super().of(rows), first=self.first + rows.start)
+        if self.likelihood and len(self.likelihood.values) > 1:
+            own = replace(self.likelihood, values=self.likelihood.values[rows])
+            return replace(part, likelihood=own, projected=None)
+        return part
+
+    def batches(self, size: int) -> list[Self]:
+        # An attempt that ran out of memory may have used up some of the shared noise.
+        self.centres.clear()
+        return super().batches(size)
+
+    def to(self, device: torch.device) -> Self:
+        likelihood = self.likelihood and replace(self.likelihood, provenance=None)
+        light = replace(self, likelihood=likelihood, projected=None, centres={})
+        return replace(
+            to_device(light, device, copy=True), noise=replace(self.noise, device=device)
+        )
+
+    def __call__(self, prior: Prior) -> Tensor:
+        conditioner = None
+        if self.likelihood:
+            projected = self.projected or ProjectedCovariance(self.likelihood, prior.covariance)
+            conditioner = MatheronConditioner(projected, self._normal(Purpose.OBSERVATION))
+        history = self.history[:, -prior.order :]
+        return prior.draw(history, self.phase, self._normal(Purpose.TRANSITION), conditioner)
+
+    def _normal(self, purpose: Purpose) -> Normal:
+        rows = slice(self.first, self.first + len(self.history))
+        own = self.noise.of(rows).at(self.time, purpose)
+        if not self.centred:
+            return own
+        if len(self.history) == len(self.noise.members):
+            return centred(own)
+        if purpose not in self.centres:
+            self.centres[purpose] = self.noise.at(self.time, purpose), []
+        (everyone, means), calls = self.centres[purpose], count()
+
+        def normal(size: int) -> Tensor:
+            if (call := next(calls)) == len(means):  # Later batches find it there.
+                means.append(everyone(size).mean(0))
+            return own(size) - means[call]
+
+        return normal
+
+
+def of_rows(values: Any, rows: slice) -> Any:
+    """Select these members of an array, unless its one row stands for all."""
+    return values if len(values) == 1 else values[rows]
+
+
+T = TypeVar("T")
+
+
+class MemberExecutor:
+    """Does the members' work here, in batches that suit the device and halve if memory runs out.
+
+    `places` names any other workers that helped.
+    """
+
+    def __init__(self) -> None:
+        self.most = math.inf
+        self.places: set[str] = set()
+
+    def __call__(self, prior: Prior, work: MeanForecast) -> Tensor:
+        def attempt(size: int) -> Tensor:
+            if size == len(work.history):
+                return work(prior)
+            return torch.cat([batch(prior) for batch in work.batches(size)])
+
+        return self.halving(attempt, min(len(work.history), _batch_for(prior, work)))
+
+    def halving(self, attempt: Callable[[int], T], size: int) -> T:
+        """Call `attempt` with a batch `size`, which is halved for good until it fits in memory."""
+        while True:
+            size = int(min(size, self.most))
+            try:
+                return attempt(size)
+            except torch.OutOfMemoryError:
+                if size == 1:
+                    raise
+                self.most = size // 2
+
+
+def _batch_for(prior: Prior, work: MeanForecast) -> int:
+    if not prior.network_cells:
+        return len(work.history)
+    # Guidance has products that cost about as much for few members as for many.
+    cells, fewest = (GUIDED_CELLS, 4) if work.guided else (CACHED_CELLS, 2)
+    if work.history.is_cuda:
+        cells = _free_memory(work.history.device) // BYTES_PER_CELL
+    return max(fewest, cells // prior.network_cells)
+
+
+@cache
+def _free_memory(device: torch.device) -> int:
+    """Return the card's free memory when it was first used, since torch keeps what it takes."""
+    return torch.cuda.mem_get_info(device)[0]

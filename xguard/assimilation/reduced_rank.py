@@ -1,0 +1,163 @@
+"""A reduced-rank Kalman filter: the exact error covariance of a prior's leading linear modes.
+
+The errors of a noisy system fill far more directions than an ensemble has members, and a gain from
+their sample covariance wastes much of what the observations say. This one has no sampling noise,
+but knows nothing of the flow of the day.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xguard.assimilation.likelihood import Likelihood
+from xguard.assimilation.linalg import ProjectedCovariance, cholesky
+from xguard.priors.autoregression import shifted
+from xguard.priors.base import Prior
+
+MOST_MODES, FEWEST_MODES = 512, 128
+HISTORY_VALUES = 1024  # This bounds the number of modes times that of the frames of history.
+BASIS_VALUES = 2**22
+MOST_VALUES = 2**24  # This bounds the covariance's size, and lets it reach at least 32 frames back.
+LEAST_CAPTURED = 0.7  # The modes must hold this share of the climate's variance.
+MOST_OBSERVED = 2000  # A frame with more observations than this leaves little error to carry over.
+# The variance is kept below this multiple of the climate's, since leaving modes out can make the
+# rest unstable.
+LARGEST_VARIANCE = 4.0
+JITTER = 1e-5  # The noise grows by this share, against rounding where observations are exact.
+
+_modes: WeakKeyDictionary[Prior, dict[int, "Modes | None"]] = WeakKeyDictionary()
+
+
+class Modes:
+    """The prior's linear dynamics and its noise on an orthonormal `basis` (modes, state)."""
+
+    def __init__(self, prior: Prior, basis: Tensor) -> None:
+        self.basis, self.rank, self.memory = basis, len(basis), prior.memory
+        self.noise_images = prior.covariance(basis)
+        noise = (self.noise_images @ basis.T).double()
+        self.noise = (noise + noise.T) / 2 + JITTER * noise.diag().diag()
+        self.ceiling = LARGEST_VARIANCE * float(prior.geometry.active.sum())
+        order = prior.order
+        alone = (F.pad(basis[:, None], (0, 0, k, order - 1 - k)) for k in range(order))
+        self.dynamics = torch.cat([prior.linear(frames) @ basis.T for frames in alone]).double()
+
+    @cached_property
+    def climate(self) -> Tensor:
+        """The stationary covariance of a history, as far as the prior's memory reaches."""
+        size = len(self.dynamics)
+        shift = torch.eye(size).to(self.noise)[:, self.rank :]
+        step = torch.cat([shift, self.dynamics], 1)
+        total = F.pad(self.noise, (size - self.rank, 0) * 2)
+        # Each pass doubles the number of terms of the Lyapunov series.
+        for _ in range((self.memory + size // self.rank).bit_length()):
+            if float(total[-self.rank :, -self.rank :].trace()) > self.ceiling:
+                break
+            total, step = total + step.T @ total @ step, step @ step
+        return total
+
+
+def modes_of(prior: Prior, frames: int) -> Modes | None:
+    """Return the modes for a history of so many `frames`, or None if a few do not describe it."""
+    known = _modes.setdefault(prior, {})
+    if frames not in known:
+        basis = _basis(prior, frames) if prior.nearly_linear else None
+        known[frames] = None if basis is None else Modes(prior, basis)
+    return known[frames]
+
+
+def _basis(prior: Prior, frames: int) -> Tensor | None:
+    """Find the leading patterns of the noise and of what it grows into, by subspace iteration."""
+    active = prior.geometry.active.flatten()
+    rank = min(MOST_MODES, HISTORY_VALUES // frames, BASIS_VALUES // len(active))
+    if int(active.sum()) <= rank:
+        return F.one_hot(active.nonzero()[:, 0], len(active)).float()
+    if rank < FEWEST_MODES:
+        return None
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(count: int) -> Tensor:
+        return torch.randn(rank, count, generator=generator).to(active.device)
+
+    history, grown = normal(1).new_zeros(rank, prior.order, len(active)), []
+    for step in range(32):
+        history = shifted(history, prior.linear(history) + prior.covariance.sample(normal))
+        if step % 4 == 3:
+            grown.append(history[:, -1].clone())
+    samples = torch.cat(grown)
+    samples /= samples.norm()
+    basis, noise_variance = grown[-1], prior.covariance.variance().sum()
+    for _ in range(3):
+        image = prior.covariance(basis) / noise_variance + basis @ samples.T @ samples
+        q, r = torch.linalg.qr(image.T)
+        basis = (q * r.diag().sign()).T * active  # This gives the same signs on every machine.
+    return basis if float((samples @ basis.T).square().sum()) >= LEAST_CAPTURED else None
+
+
+@dataclass(frozen=True)
+class ReducedRankFilter:
+    """The covariance `errors`, in `modes`, of some past frames with the last few of them.
+
+    Frames run from the oldest along both axes.
+    """
+
+    modes: Modes
+    errors: Tensor
+
+    @classmethod
+    def like(cls, modes: Modes, history: Tensor) -> "ReducedRankFilter":
+        """Start from the climate's covariance, shrunk to the spread of each frame of `history`."""
+        size, rank = len(modes.dynamics), modes.rank
+        anomalies = (history - history[:1])[:, -(size // rank) :] @ modes.basis.T
+        spread = anomalies.double().var(0).sum(1)
+        if not bool(spread.any()):
+            return cls(modes, spread.new_zeros(size, size))
+        factor = (spread / modes.climate[-rank:, -rank:].trace()).sqrt().repeat_interleave(rank)
+        return cls(modes, factor[:, None] * modes.climate * factor)
+
+    def forecast(self, frames: int) -> "ReducedRankFilter":
+        """Append the mean of the next frame, after at least `frames` frames on both axes."""
+        dynamics, wanted = self.modes.dynamics, frames * self.modes.rank
+        rows, columns = (max(0, wanted - size) for size in self.errors.shape)
+        errors = F.pad(self.errors, (columns, 0, rows, 0))
+        cross = errors[:, -len(dynamics) :] @ dynamics
+        own = dynamics.T @ cross[-len(dynamics) :]
+        last = torch.cat([cross[-errors.shape[1] :].T, (own + own.T) / 2], 1)
+        return ReducedRankFilter(self.modes, torch.cat([torch.cat([errors, cross], 1), last]))
+
+    def analysis(
+        self, projected: "ProjectedModes | None" = None, noise: ProjectedCovariance | None = None
+    ) -> Tensor:
+        """Return a forecast's `errors` once its noise is added and these observations are used."""
+        errors, rank = self.errors.clone(), self.modes.rank
+        errors[-rank:, -rank:] += self.modes.noise
+        if projected and noise:
+            cross = projected.cross.clone()
+            cross[-rank:] += noise.likelihood(self.modes.noise_images)
+            root = cholesky([(1.0, noise), (1.0, projected)])
+            whitened = torch.linalg.solve_triangular(root.T, cross, upper=True, left=False)
+            errors.addmm_(whitened, whitened[-errors.shape[1] :].T, alpha=-1)
+        excess = errors[-rank:, -rank:].trace() / self.modes.ceiling
+        return errors.div_(excess.clamp_min(1))
+
+
+class ProjectedModes:
+    """A P Aᵀ, for the forecast covariance P of a reduced-rank filter."""
+
+    def __init__(self, likelihood: Likelihood, reduced: ReducedRankFilter) -> None:
+        self.likelihood, self.basis = likelihood, reduced.modes.basis
+        size = self.basis.shape[1]
+        backs = reversed(range(likelihood.size // size))
+        operator = torch.cat([likelihood.of_frame(k, size)(self.basis) for k in backs]).double()
+        self.cross = reduced.errors[:, -len(operator) :] @ operator
+        self.matrix = operator.T @ self.cross[-len(operator) :]
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return values @ self.matrix
+
+    def increments(self, weights: Tensor) -> Tensor:
+        """Return P Aᵀ w as (batch, frames, state). The last frame is the forecast."""
+        return (weights @ self.cross.T).float().unflatten(1, (-1, len(self.basis))) @ self.basis

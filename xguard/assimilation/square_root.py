@@ -1,0 +1,163 @@
+"""The ensemble square-root update, with its quality control, localisation and inflation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from xguard.assimilation.buddy_check import buddy_check
+from xguard.assimilation.divergence import surviving_members
+from xguard.assimilation.gain import FEWEST_MEMBERS, Gain, candidate_tilings, ensemble_covariance
+from xguard.assimilation.inflation import Innovations, adapted_inflation, relaxation_for, rtps
+from xguard.assimilation.likelihood import Likelihood
+from xguard.assimilation.linalg import ProjectedCovariance
+from xguard.assimilation.localisation import BLEND_WEIGHTS, best, time_localisation, tune
+from xguard.assimilation.noise import Noise, Purpose
+from xguard.assimilation.nonlinear import linearised
+from xguard.assimilation.observation_error import (
+    differenced,
+    estimate_errors,
+    likely_variance,
+    remembered,
+)
+from xguard.assimilation.reduced_rank import ProjectedModes, ReducedRankFilter
+from xguard.assimilation.state import AdaptiveState, State
+from xguard.priors.base import Prior
+from xguard.priors.covariance import Covariance
+
+DRIFT_RETENTION = 0.95  # Each update keeps this share of the earlier increments.
+
+
+@dataclass(frozen=True)
+class SquareRootUpdate:
+    """Conditions an ensemble on y = A (forecast + q) + e, with q ~ N(0, `covariance`).
+
+    `frames` (members, state) run from the oldest that may change to the members' forecasts, which
+    are valid at `time`. Call `prepared` first, and then the update itself.
+    """
+
+    prior: Prior
+    frames: Sequence[Tensor]
+    covariance: Covariance
+    time: int
+    noise: Noise
+
+    def reached(self, likelihood: Likelihood) -> Tensor:
+        """Stack the frames that A acts on as (members, frames, state), from the forecast back."""
+        return torch.stack(list(self.frames[::-1][: likelihood.size // self.covariance.size]), 1)
+
+    def prepared(
+        self, likelihood: Likelihood, state: State
+    ) -> tuple[Likelihood, Likelihood, State]:
+        """Reject gross errors, estimate unknown variances, and remove serial correlation.
+
+        Returns the likelihood that is left, its linearisation, and the state with what was learned.
+        """
+        forecast, linear = self.reached(likelihood), likelihood
+        if likelihood.nonlinear:
+            samples = forecast.clone()
+            samples[:, 0] += self.covariance.sample(self.noise.at(self.time, Purpose.LINEARISATION))
+            linear = linearised(likelihood, samples.flatten(1))
+        innovation, provenance = linear.values - linear(forecast.flatten(1)), likelihood.provenance
+
+        kept, state = self._quality_controlled(linear, innovation, state)
+        if not bool(kept.all()):
+            likelihood, linear = likelihood.where(kept), linear.where(kept)
+        linear, state = self._with_errors(linear, state)
+        likelihood = likelihood.with_errors_of(linear)
+
+        if provenance:
+            unknown = torch.full_like(innovation[0], torch.nan)
+            variance = unknown.masked_scatter(kept, linear.variance)
+            sizes = innovation.mean(0) * provenance.unit, variance * provenance.unit**2
+            rows = torch.stack([provenance.number, *sizes, ~kept], 1)[provenance.number >= 0]
+            state = replace(state, diagnostics=(*state.diagnostics, rows.cpu()))
+        earlier = state.adaptive.last_reports, self.time, self.covariance.size
+        state = state.adapted(last_reports=remembered(likelihood, self.time))
+        return differenced(likelihood, *earlier), differenced(linear, *earlier), state
+
+    def _quality_controlled(
+        self, linear: Likelihood, innovation: Tensor, state: State
+    ) -> tuple[Tensor, State]:
+        """Return which observations pass the buddy check."""
+        if not (linear.provenance and bool(linear.provenance.tolerance.isfinite().any())):
+            return torch.ones_like(linear.unknown, dtype=torch.bool), state
+        adaptive, own = state.adaptive, ProjectedCovariance(linear, self.covariance)
+        rejected, recent = buddy_check(
+            replace(linear, variance=likely_variance(linear, adaptive.error_evidence)),
+            innovation.mean(0),
+            innovation.var(0, correction=0) + own.own_variance_bound(),
+            self.prior.covariance,
+            adaptive.recent_innovations,
+        )
+        return ~rejected, state.adapted(recent_innovations=recent)
+
+    def _with_errors(self, linear: Likelihood, state: State) -> tuple[Likelihood, State]:
+        """Estimate the error variances that are unknown."""
+        if not bool((linear.unknown >= 0).any()):
+            return linear, state
+        forecast, covariances, adaptive = self.reached(linear), [self.covariance], state.adaptive
+        if len(forecast) > 1:
+            tiling = candidate_tilings(self.prior.geometry)[best(adaptive.localisation)]
+            covariances.append(ensemble_covariance(forecast, tiling))
+        linear, evidence = estimate_errors(
+            linear, forecast.flatten(1), covariances, adaptive.error_evidence
+        )
+        return linear, state.adapted(error_evidence=evidence)
+
+    def __call__(
+        self,
+        likelihood: Likelihood,
+        noise: ProjectedCovariance,
+        reduced: ReducedRankFilter | None,
+        adaptive: AdaptiveState,
+    ) -> tuple[list[Tensor], AdaptiveState]:
+        """Return the updated `frames`, and what the filter has then learned.
+
+        `noise` is A `covariance` Aᵀ. `reduced`, if any, has been forecast to this step.
+        """
+        forecast = self.reached(likelihood)
+        members, innovation = len(forecast), likelihood.values - likelihood(forecast.flatten(1))
+        innovations = Innovations(
+            innovation.mean(0), likelihood.values.mean(0), innovation.var(0), noise.variance_bound()
+        )
+        if members >= FEWEST_MEMBERS:
+            inflation = adapted_inflation(adaptive.inflation, innovations, members)
+            monitor = adaptive.monitor.after(innovations)
+            adaptive = replace(adaptive, inflation=inflation, monitor=monitor)
+        if bool((surplus := innovations.surplus).any()):
+            noise = noise.with_variance(likelihood.variance + surplus)
+        modes = ProjectedModes(likelihood, reduced) if reduced else None
+        if reduced:
+            adaptive = replace(adaptive, reduced_covariance=reduced.analysis(modes, noise))
+        if bool((forecast == forecast[0]).all()):
+            return list(self.frames), adaptive
+
+        geometry, share, noisy = self.prior.geometry, 0.0, self.prior.nearly_linear
+        if members >= FEWEST_MEMBERS:
+            normal = self.noise.at(self.time, Purpose.LOCALISATION)
+            # Frames that follow from each other almost exactly must all move together.
+            loose = self.frames if noisy else ()
+            adaptive = tune(adaptive, likelihood, forecast, noise, geometry, modes, normal, loose)
+            share = BLEND_WEIGHTS[best(adaptive.blend)] if modes else 1.0
+        tiling = candidate_tilings(geometry)[best(adaptive.localisation)]
+        gain = Gain.of(likelihood, forecast, noise, tiling, modes, share)
+        weights = gain.weights(innovation, self.noise.at(self.time, Purpose.UPDATE))
+        increments = gain.increments(weights, self.frames, time_localisation(adaptive, members))
+        # Only the ensemble's part of the gain has sampling error to make up for.
+        relaxation = share * relaxation_for(adaptive.inflation, members)
+        pairs = zip(self.frames, increments, strict=True)
+        updated = [rtps(frame, frame + increment, relaxation) for frame, increment in pairs]
+
+        if not noisy:  # A noisy system forgets its errors by itself.
+            kept = surviving_members(updated[-1])
+            updated = [frame[kept] for frame in updated]
+            monitor, drift = adaptive.monitor.watching(updated[-1]), increments[-1].mean(0)
+            if adaptive.drift is not None:
+                pattern = noise.likelihood(adaptive.drift[None])[0]
+                variance = innovations.variance + surplus
+                monitor = monitor.following(innovations.mean, pattern, variance)
+                drift = drift + DRIFT_RETENTION * adaptive.drift
+            adaptive = replace(adaptive, monitor=monitor, drift=drift)
+        return updated, replace(adaptive, updates=adaptive.updates + 1)

@@ -1,1 +1,0 @@
-"""The public calls: `fit`, `forecast` and `assimilate`, and what they share."""

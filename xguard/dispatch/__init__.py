@@ -1,1 +1,0 @@
-"""Running samplers through dask: the graph, its chunks, devices and progress."""

@@ -1,0 +1,180 @@
+"""Carry out a call's runs: now, lazily, or into a store."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from xguard.assimilation.method import Method
+from xguard.assimilation.noise import stream_key
+from xguard.assimilation.state import State
+from xguard.execution.chunking import Chunking
+from xguard.execution.devices import Weights
+from xguard.execution.graph import Graph, ensemble_graph
+from xguard.execution.options import Options
+from xguard.execution.plan import Segment, SharedInputs
+from xguard.execution.progress import compute_with_progress, current_client
+from xguard.execution.store import Store, inputs_of
+from xguard.execution.zarr_writer import ZarrWriter
+from xguard.grid.output import field_of
+from xguard.observations.quantities import Quantity
+from xguard.priors.follmer import SDE
+from xguard.priors.storage import digest
+from xguard.transform import StateTransform
+
+Runs = Sequence[Sequence[Segment]]
+Label = Callable[[Any], xr.Dataset]
+"""A function from samples (members, runs, steps, state) to the labelled result."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one call samples: a model on some data, by a method, with any choice of its SDE."""
+
+    transform: StateTransform
+    method: Method
+    options: Options
+    sde: SDE | None = None
+
+    @property
+    def method_name(self) -> str:
+        return str(self.sde or self.method)
+
+    @property
+    def lazy_name(self) -> str:
+        """The start of the dask name of a lazy result."""
+        return f"xguard_{self.transform.model.hash[:16]}"
+
+    @cached_property
+    def weights(self) -> Weights:
+        model = self.transform.model
+        if self.sde is None:
+            return Weights(model.prior, model.checksum)
+        prior, schedule = self.sde.applied_to(model.prior)
+        return Weights(prior, digest({model.checksum: [schedule]}, {}))
+
+
+@dataclass
+class Outcome:
+    """What a job gave. A lazy one has only its `result`, and only a restart keeps `states`."""
+
+    result: xr.Dataset
+    samples: Any = None
+    states: list[State] = field(default_factory=list)
+    diagnostics: np.ndarray = field(default_factory=lambda: np.empty((0, 4)))
+    details: dict[str, str] = field(default_factory=dict)
+    ran: bool = True  # This says whether the sampler ran, so that the diagnostics are known.
+
+
+def execute(
+    job: Job,
+    runs: Runs,
+    label: Label,
+    error_root: np.ndarray | None = None,
+    quantities: Sequence[Quantity] = (),
+) -> Outcome:
+    """Sample the `runs`. Each trajectory may have several segments, one after another."""
+    gridded, options, chunks = job.transform.gridded, job.options, job.options.chunks or {}
+    threads = client.nthreads() if (client := current_client()) else {}
+    workers = max(1, sum(threads.values()))
+    chunking = Chunking.of(job.method, runs, len(options.members), gridded.size, chunks, workers)
+    shared = SharedInputs(
+        job.transform.climatology,
+        np.diff(gridded.clock.phase(np.arange(2)), axis=0) % 1,
+        options.seed,
+        options.device,
+        gridded.dtype,
+        error_root,
+        quantities,
+        feedback=options.feedback,
+        share=chunking.member_chunks[0] if "realization" in chunks else None,
+        rivals=sum(map(len, runs)),
+    )
+    labels = np.repeat(gridded.trajectories, len(runs) // len(gridded.trajectories))
+    streams = [[stream_key(name, member) for member in options.members] for name in labels]
+    build = partial(ensemble_graph, job.weights, job.method, shared, runs, streams, list(threads))
+    if options.store:
+        return _stored(job, options.store, runs, shared, chunking, build, label)
+    graph = build(chunking)
+    if options.lazy:
+        together = {1: chunks["trajectory"]} if "trajectory" in chunks else {}
+        return Outcome(label(graph.samples.rechunk(together)), ran=False)
+    last = [chain[-1] for chain in graph.states] if options.keeps_state else []
+    samples, last, diagnostics, receipts = compute_with_progress(
+        graph.receipts, graph.samples, last, _diagnostics(graph)
+    )
+    return Outcome(label(samples), samples, last, _joined(diagnostics), _devices(receipts))
+
+
+def _diagnostics(graph: Graph) -> list[Any]:
+    return [state.diagnostics for chain in graph.states for state in chain]
+
+
+def _joined(diagnostics: Sequence[Sequence[Any]]) -> np.ndarray:
+    return np.concatenate([np.empty((0, 4)), *(part for parts in diagnostics for part in parts)])
+
+
+def _devices(receipts: Sequence[set[str]]) -> dict[str, str]:
+    return {"ran on": ", ".join(sorted(set().union(*receipts)))} if receipts else {}
+
+
+def _stored(
+    job: Job,
+    store: Store,
+    runs: Runs,
+    shared: SharedInputs,
+    chunking: Chunking,
+    build: Callable[[Chunking, ZarrWriter], Graph],
+    label: Label,
+) -> Outcome:
+    """Sample into a store, or resume or reopen the same run there."""
+    gridded, members = job.transform.gridded, job.options.members
+    lengths = [int(run.steps[-1]) + 1 - run.first for _, run in runs[0]]
+    blank = da.empty(
+        (len(members), len(runs), sum(lengths), gridded.size), dtype=shared.dtype, chunks=-1
+    )
+    skeleton, names = label(blank), [str(name) for name in gridded.variables]
+    identity: dict[str, Any] = {
+        "seed": job.options.seed,
+        "model": job.weights.token,
+        "method": repr(job.method),
+        "members": digest({"members": list(map(str, members))}, {}),
+        "labels": digest({str(k): list(map(str, v)) for k, v in skeleton.indexes.items()}, {}),
+        **inputs_of(runs, shared),
+    }
+    earlier = store.earlier()
+    # The first stores did not record the user's code, so a run that one began is taken on trust.
+    if (code := job.transform.model.prior.code) and (not earlier or "code" in earlier):
+        identity["code"] = digest({"code": code}, {})
+    repeated = identity.items() <= earlier.items()
+    # A run that resumes keeps its tasks, whatever the cluster is now.
+    identity["chunks"] = earlier["chunks"] if repeated else asdict(chunking)
+    chunking = Chunking(**identity["chunks"])
+    if store.holds(identity):
+        details = {"store": f"{store.path} was already finished"}
+        return Outcome(store.reopened(skeleton, names), details=details, ran=False)
+
+    elements = np.arange(gridded.size).reshape(1, 1, 1, -1)
+    fields, frames = {}, math.gcd(chunking.frames, *accumulate(lengths[:-1]))
+    for name in names:
+        space = [dim for dim in skeleton[name].dims if dim in gridded.axes.space]
+        order = field_of(elements, gridded, name).values
+        fields[name] = order.reshape(order.shape[-len(space) :])
+        cases = skeleton[name].shape[1 : -1 - len(space)]
+        sizes = chunking.member_chunks[0], *(1 for _ in cases), frames
+        sizes = tuple(min(n, most) for n, most in zip(sizes, skeleton[name].shape, strict=False))
+        skeleton[name].encoding["chunks"] = sizes + fields[name].shape
+    store.begin(skeleton, names, identity)
+    graph = build(chunking, ZarrWriter(store.unfinished, store.progress, fields, cases))
+    _, diagnostics, receipts = compute_with_progress(graph.receipts, None, _diagnostics(graph))
+    store.finish()
+    details = {"store": f"{store.path}{', resumed' * repeated}", **_devices(receipts)}
+    return Outcome(
+        store.reopened(skeleton, names), diagnostics=_joined(diagnostics), details=details
+    )

@@ -1,0 +1,146 @@
+"""Which coordinate is which: by CF attributes, and by common names where they are missing."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import cf_xarray  # noqa: F401  (registers .cf)
+import cftime
+import xarray as xr
+
+from xguard.arguments import listed
+
+UNNAMED = "unnamed"
+MEMBER_DIMS = ("realization", "member", "number", "member_id")
+NAMES = {
+    "time": ("time", "valid_time", "date", "datetime", "timestamp", "times", "t"),
+    "latitude": ("lat", "latitude", "lats", "nav_lat", "xlat"),
+    "longitude": ("lon", "longitude", "long", "lons", "nav_lon", "xlong"),
+    "vertical": (
+        *("depth", "deph", "level", "lev", "plev", "pressure_level", "isobaricinhpa", "z"),
+        *("pres", "pressure", "height", "altitude", "alt", "elevation", "elev"),
+    ),
+}
+
+
+def as_dataset(data: xr.Dataset | xr.DataArray) -> xr.Dataset:
+    """Return a decoded shallow copy, so that nothing done to it reaches the caller's object."""
+    if isinstance(data, xr.DataArray):
+        data = data.to_dataset(name=UNNAMED if data.name is None else data.name)
+    if not isinstance(data, xr.Dataset):
+        raise TypeError(f"Expected an xarray Dataset or DataArray, got {type(data).__name__}.")
+    return xr.decode_cf(data.copy(), decode_timedelta=False)
+
+
+def holds_dates(variable: xr.DataArray) -> bool:
+    if variable.dtype.kind == "O" and variable.size:
+        return isinstance(variable[(0,) * variable.ndim].values.item(), cftime.datetime)
+    return variable.dtype.kind == "M"
+
+
+def find(ds: xr.Dataset, role: str) -> Hashable | None:
+    """Find the variable that plays `role`, which is one of the keys of NAMES."""
+    by_attributes = [*ds.cf.coordinates.get(role, []), *ds.cf.standard_names.get(role, [])]
+    by_name = [v for name in NAMES[role] for v in ds.variables if str(v).lower() == name]
+    # A data variable named t is a temperature.
+    by_name = [v for v in by_name if v in ds.coords or str(v).lower() != "t"]
+    candidates = [v for v in by_name if v in by_attributes] + by_attributes + by_name
+    if role == "time":
+        candidates += ds.cf.axes.get("T", []) + [v for v in ds.variables if holds_dates(ds[v])]
+    bounds = bounds_names(ds)
+    candidates = [v for v in candidates if v not in bounds]
+    dated = [ds[v].dims for v in by_attributes if role == "time" and holds_dates(ds[v])]
+
+    def rank(name: Hashable) -> tuple[bool, ...]:
+        """Prefer valid time to GRIB's start time, then a dimension's own coordinate to a scalar."""
+        variable = ds.variables[name]
+        start = variable.attrs.get("standard_name") == "forecast_reference_time"
+        # NEMO only counts along its dimension, and keeps the dates beside it.
+        counter = variable.dtype.kind in "fiu" and variable.dims in dated
+        return variable.ndim == 0, start, counter, name not in ds.dims
+
+    return min(candidates, key=rank, default=None)
+
+
+def is_vertical(variable: xr.DataArray) -> bool:
+    marked = "positive" in variable.attrs or variable.attrs.get("axis") == "Z"
+    return marked or str(variable.name).lower() in NAMES["vertical"]
+
+
+def bounds_of(variable: xr.DataArray | xr.Variable) -> Hashable | None:
+    return variable.attrs.get("bounds", variable.encoding.get("bounds"))
+
+
+def bounds_names(ds: xr.Dataset) -> set[Hashable]:
+    return {bounds_of(variable) for variable in ds.variables.values()} & set(ds.variables)
+
+
+def cell_method(attrs: dict, axis: str) -> str | None:
+    """Return what `cell_methods` says that a value is along `axis`, such as "mean"."""
+    names = {"time": ("time",), "lat": NAMES["latitude"], "lon": NAMES["longitude"]}.get(axis)
+    choices = "|".join([*(names or [re.escape(axis)]), *["area"] * (axis != "time")])
+    found = re.search(rf"\b(?:{choices}): *(?:\w+: *)*(\w+)", str(attrs.get("cell_methods", "")))
+    return found[1] if found else None
+
+
+def time_method(attrs: dict) -> str | None:
+    return cell_method(attrs, "time")
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The roles of a gridded dataset's dimensions and variables."""
+
+    time: Hashable  # This coordinate need not be named after its dimension.
+    time_dim: Hashable
+    member: Hashable | None
+    trajectory: Hashable | None
+    space: tuple[Hashable, ...]  # These are in the dataset's order.
+    level: Hashable | None  # This is the vertical one, if there are three.
+    variables: tuple[Hashable, ...]  # These make up the state, and are sorted by name.
+    left_out: tuple[Hashable, ...]  # These change with time, but are not fields on the grid.
+
+
+def find_axes(ds: xr.Dataset) -> Axes:
+    time = find(ds, "time")
+    if time is None or ds[time].ndim != 1:
+        unlabelled = [d for d in ds.dims if str(d).lower() in NAMES["time"]]
+        if not unlabelled:
+            remedy = (
+                "Name it, as in ds.rename(step='time')."
+                if time is None
+                else f"{time!r} is not a dimension; make it one with ds.expand_dims({time!r})."
+            )
+            raise ValueError(f"No time axis among the dimensions {listed(ds.dims)}. {remedy}")
+        time = unlabelled[0]
+    time_dim = ds[time].dims[0]
+    member = next((d for d in MEMBER_DIMS if d in ds.dims), None)
+    trajectory = "trajectory" if "trajectory" in ds.dims else None
+
+    skipped = bounds_names(ds) | {time}
+    varying = [v for v in ds.data_vars if time_dim in ds[v].dims and v not in skipped]
+    fields = {
+        v: tuple(d for d in ds[v].dims if d not in (time_dim, member, trajectory))
+        for v in varying
+        if ds[v].dtype.kind in "fiu" and "flag_meanings" not in ds[v].attrs
+    }
+    space = max(fields.values(), key=len, default=())
+    extended = [d for d in space if ds.sizes[d] > 1]
+    level = next((d for d in extended if is_vertical(ds[d])), None) if len(extended) == 3 else None
+    if len(extended) - (level is not None) not in (1, 2):
+        raise ValueError(
+            f"Expected numeric variables on {time_dim!r} and one or two space dimensions, or two "
+            f"and a vertical one, but found the variables {listed(fields)} on the space dimensions "
+            f"{listed(extended)}. Name levels 'level', an ensemble dimension 'realization' and "
+            "independent cases 'trajectory', or select from the others with .sel()."
+        )
+    surface = set(extended) - {level}
+    on_grid = {v for v, dims in fields.items() if surface <= set(dims) <= set(space)}
+    if other := [v for v, dims in fields.items() if len(dims) > 1 and v not in on_grid]:
+        raise ValueError(
+            f"The variables {listed(other)} are not on the dimensions {listed(space)} as the rest "
+            "are. Select variables on one grid, as in ds[['tas', 'psl']]."
+        )
+    variables = sorted(on_grid, key=str)
+    left_out = tuple(v for v in varying if v not in variables)
+    return Axes(time, time_dim, member, trajectory, space, level, tuple(variables), left_out)

@@ -1,0 +1,62 @@
+"""Where the values of a state lie, as tensors that the priors and the filters can use."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+class Geometry(nn.Module):
+    """A logically rectangular grid; a line has one row.
+
+    `points` (cells, d) places the cells so that straight distances between them are meaningful:
+    on a sphere for a map, on a circle for an axis that wraps. `active` (variables, cells) is False
+    outside the domain and for constants.
+    """
+
+    def __init__(
+        self, shape: Sequence[int], periodic: Sequence[bool], points: Tensor, active: Tensor
+    ) -> None:
+        super().__init__()
+        self.shape = (shape[0], shape[1])
+        self.periodic = (periodic[0], periodic[1])
+        self.points = nn.Buffer(points)
+        self.active = nn.Buffer(active)
+        self.variables, self.cells = active.shape
+        self.size = self.variables * self.cells
+
+    @property
+    def extent(self) -> float:
+        """The diagonal of the box round the grid."""
+        return float((self.points.amax(0) - self.points.amin(0)).norm())
+
+    @property
+    def spacing(self) -> float:
+        """The typical distance between neighbours, along the coarser axis."""
+        mesh = self.points.view(*self.shape, -1)
+        steps = (mesh.diff(dim=axis).norm(dim=-1) for axis in (0, 1))
+        return max(float(step[step > 0].median()) for step in steps if bool(step.any()))
+
+    def lengths(self, ratio: float) -> list[float]:
+        """Return candidate length scales: infinite, then from the extent down to the spacing."""
+        count = int(math.log(self.extent / self.spacing, ratio)) + 1
+        return [math.inf, *(self.extent / ratio**k for k in range(count))]
+
+    def neighbours(self, offsets: Tensor) -> Tensor:
+        """Return the cell at each (row, column) offset from every cell, as (cells, offsets)."""
+        moved = []
+        for axis, size in enumerate(self.shape):
+            index = torch.arange(size)[:, None] + offsets[:, axis]
+            moved.append(index % size if self.periodic[axis] else index.clamp(0, size - 1))
+        return (moved[0][:, None] * self.shape[1] + moved[1][None]).flatten(0, 1)
+
+    def some_cells(self, count: int) -> Tensor:
+        """Make a fixed, scattered choice of cells inside the domain."""
+        inside = self.active.any(0).nonzero()[:, 0]
+        order = torch.randperm(len(inside), generator=torch.Generator().manual_seed(0))
+        return inside[order[:count].to(inside.device)].sort().values
+
+    def elements(self, cells: Tensor) -> Tensor:
+        """Index all variables at `cells` (..., k) in a state, as (..., variables * k)."""
+        return torch.cat([cells + v * self.cells for v in range(self.variables)], -1)

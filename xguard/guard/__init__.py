@@ -1,0 +1,1 @@
+"""The samplers of GUARD (Bergamin et al., 2024), which denoise a window of frames together."""

@@ -1,0 +1,61 @@
+"""Tests of a report against others of its own site or cell, by robust statistics."""
+
+import numpy as np
+import pandas as pd
+
+OUTLIER_LIMIT = 7.0  # An outlier is this many robust standard deviations from the median.
+FEWEST_FOR_MEDIAN = 3
+MAD = 1.4826  # This turns a median absolute deviation into a Gaussian's standard deviation.
+SHORTEST_STUCK = 6  # A stuck sensor repeats itself at least this many times.
+UNLIKELY = 1e-9
+FINE = 0.1  # A station that reports many digits repeats itself less often than this.
+
+
+def outlying(rows: pd.DataFrame, values: pd.Series, group: np.ndarray) -> np.ndarray:
+    """Find the `values` that are far from the median of their `group`. Rain never is."""
+    groups = values.groupby(group)
+    distance = (values - groups.transform("median")).abs()
+    scatter = np.maximum(
+        MAD * distance.groupby(group).transform("median"), 0.5 * rows["climate_std"]
+    )
+    enough = (groups.transform("count") >= FEWEST_FOR_MEDIAN) & (rows["power"] == 1)
+    scatter = np.maximum(scatter, rows["error"].fillna(0))
+    return (enough & (distance > OUTLIER_LIMIT * scatter)).to_numpy()
+
+
+def stuck(rows: pd.DataFrame, watched: pd.Series) -> np.ndarray:
+    """Find runs of one value that are too long for chance, given how often their station repeats.
+
+    `rows` are in order of time. A station that reports finely loses that value wherever it recurs.
+    """
+    order = np.flatnonzero(watched & ~rows["on_grid"])
+    site = rows["site"].to_numpy(int)[order] * (1 + rows["trajectory"].to_numpy(int).max(initial=0))
+    site += rows["trajectory"].to_numpy()[order]
+    order, site = order[by_site := site.argsort(kind="stable")], site[by_site]
+    value, found = rows["value"].to_numpy()[order], np.zeros(len(rows), bool)
+    same = np.append(False, (np.diff(site) == 0) & (np.diff(value) == 0))[: len(order)]
+    length = np.bincount(run := np.cumsum(~same))[run]
+    if length.max(initial=0) < SHORTEST_STUCK:
+        return found
+    site = np.unique(site, return_inverse=True)[1]
+    # A long run counts as one repeat, or it would excuse itself.
+    runs = np.bincount(site, ~same)
+    chance = ((np.bincount(site, ~same & (length > 1)) + 1) / (runs + 1))[site]
+    long = (length >= SHORTEST_STUCK) & (chance ** (length - 1) < UNLIKELY)
+    pairs = pd.MultiIndex.from_arrays([site, value])
+    found[order] = long | (pairs.isin(pairs[long]) & (chance < FINE))
+    return found
+
+
+def outlying_departures(rows: pd.DataFrame, departure: np.ndarray) -> np.ndarray:
+    """Find departures from the grid so unlike their site's that nothing is learned from them."""
+    values = pd.Series(departure, rows.index)
+    at_site = values.groupby(rows["site"])
+    regular = at_site.transform("count") >= 2 * FEWEST_FOR_MEDIAN
+    centre = at_site.transform("median").where(
+        regular, values.groupby(rows["variable"]).transform("median")
+    )
+    distance = (values - centre).abs()
+    own, pooled = (distance.groupby(rows[key]).transform("median") for key in ("site", "variable"))
+    scatter = np.maximum(MAD * np.maximum(own * regular, pooled), 0.25 * rows["climate_std"])
+    return (distance > OUTLIER_LIMIT * rows["tolerance"] * scatter).to_numpy()

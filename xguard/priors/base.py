@@ -1,0 +1,157 @@
+"""The interface of a prior, and its registry."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from xguard.arguments import listed
+from xguard.grid.geometry import Geometry
+from xguard.priors.climatology import Climatology
+from xguard.priors.covariance import Covariance, Normal
+from xguard.priors.storage import Header
+from xguard.registry import Registry
+
+if TYPE_CHECKING:
+    from xguard.priors.gaussian import GaussianPrior
+
+ABSENT = 1e4
+"""The noise level of a frame that is left out of a window. Its value is given as zero."""
+
+
+class Conditioner(Protocol):
+    """Conditions a prior's draw on the observations of its frame, which the prior never sees.
+
+    Q is the covariance of the prior's step, and frames are (members, state).
+    """
+
+    def __call__(self, frame: Tensor, share: float) -> Tensor:
+        """Turn a draw from N(m, share Q) into a draw given the observations."""
+
+    def moment_correction(
+        self, estimate: Tensor, share: float, covariance: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Return what to add to `estimate` if its true `covariance` is not share Q."""
+
+    def under(self, covariance: Covariance) -> "Conditioner":
+        """Return the conditioner for another Q."""
+
+    def through(
+        self, decode: Callable[[Tensor], Tensor], covariance: Covariance, lost: Covariance
+    ) -> "Conditioner":
+        """Return the conditioner of codes z with this `covariance`, if x ~ N(decode(z), `lost`)."""
+
+
+class Prior(nn.Module, ABC):
+    """A Markov process of standardised anomalies, p(x_t | x_{t-order}, ..., x_{t-1}).
+
+    Histories are (members, order, state), oldest first. `phase` (1 or members, 2) is the fraction
+    of the year and of the day at the frame being made.
+
+    To add a prior, subclass this in a file of `xguard.priors`, and decorate the class with
+    `PRIORS.register(kind)`. `fit(kind)` then calls `on_base`, and model files use `header` and
+    `restore`. Subclass `LearnedPrior` for one whose networks need training.
+    """
+
+    kind: str
+    geometry: Geometry
+    climatology: Climatology
+    covariance: Covariance  # This is Q, the covariance of the next frame about its mean.
+    order: int  # A step depends on this many frames.
+    memory: int  # The start is forgotten after this many steps.
+    window: int  # `denoise` takes this many frames.
+
+    networks: ClassVar[Mapping[str, float]] = {}
+    """The networks to train, in order, each with its share of the budget."""
+
+    network_cells = 0
+    """The cells on which its networks run, by which members are batched. Zero means no network."""
+
+    @classmethod
+    @abstractmethod
+    def on_base(cls, base: "GaussianPrior", **design: Any) -> "Prior":
+        """Build the prior, before any training, from the Gaussian prior of the record."""
+
+    @abstractmethod
+    def header(self) -> Header:
+        """Return all that decides the samples and is not in the `state_dict`."""
+
+    @classmethod
+    @abstractmethod
+    def restore(cls, header: Header, tensors: Mapping[str, Tensor], code: Any = None) -> "Prior":
+        """Build the prior from its `header` and `state_dict`, and any `code` of the user's."""
+
+    @property
+    def code(self) -> str:
+        """Describe code that decides the samples, and that a file cannot hold. Mostly none does."""
+        own = type(self)
+        return "" if own in PRIORS.values() else f"{own.__module__}.{own.__qualname__}"
+
+    def facts(self) -> dict[str, str]:
+        """Return any lines of its own for a model's description."""
+        return {}
+
+    @abstractmethod
+    def mean(self, history: Tensor, phase: Tensor) -> Tensor:
+        """Return the mean of the next frame."""
+
+    @abstractmethod
+    def linear(self, history: Tensor) -> Tensor:
+        """Return the best linear approximation of `mean`."""
+
+    @property
+    @abstractmethod
+    def nearly_linear(self) -> bool:
+        """Whether `linear` forecasts about as well as `mean`, as in a noisy system."""
+
+    @property
+    def tolerates_tf32(self) -> bool:
+        """Whether a step's noise dwarfs the third digit of what its networks add."""
+        return False
+
+    @abstractmethod
+    def draw(
+        self, history: Tensor, phase: Tensor, normal: Normal, conditioner: Conditioner | None = None
+    ) -> Tensor:
+        """Sample the next frame, given the observations that `conditioner` stands for."""
+
+    @abstractmethod
+    def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
+        """Draw a history from this season's climate, ending in `last` where that is not NaN."""
+
+    def follow(self, diffusion: Any, steps: int) -> Any:
+        """Draw by this SDE from now on, and return its noise schedule. See `xguard.SDE`."""
+        raise TypeError(f"this {self.kind} prior has no SDE")
+
+    def denoise(self, noisy: Tensor, sigma: Tensor, phase: Tensor) -> Tensor:
+        """Return E[x | x + sigma ε] for windows (members, window, state) and white noise ε.
+
+        `sigma` (1 or members, window) is each frame's own noise level; zero means known. `phase`
+        (1 or members, 2) is that of the last frame.
+        """
+        raise TypeError(f"this {self.kind} prior has no denoiser of windows")
+
+    def require_window_denoiser(self) -> None:
+        """Raise a ValueError, with the remedy, if `denoise` cannot be used."""
+        raise ValueError(
+            "This method denoises several frames together, which an interpolant or a latent prior "
+            "cannot. Use the default method, or fit with kind='diffusion' and no latent=."
+        )
+
+
+PRIORS: Registry[type[Prior]] = Registry("xguard.priors")
+
+
+def restore_prior(header: Header, tensors: Mapping[str, Tensor], code: Any = None) -> Prior:
+    """Build the prior that a file describes. A latent one has the kind of its inner prior."""
+    # Making a network draws its first weights, which must not disturb the user's random stream.
+    with torch.random.fork_rng(devices=[]):
+        kind = "latent" if "inner" in header else header["kind"]
+        if kind not in PRIORS:
+            raise ValueError(
+                f"The model's prior is of the kind {kind!r}, and this xguard has {listed(PRIORS)}. "
+                "Upgrade xarray-guard, or first import the code that registers that kind."
+            )
+        return PRIORS[kind].restore(header, tensors, code).requires_grad_(False)

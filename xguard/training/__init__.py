@@ -1,0 +1,1 @@
+"""Fit a prior to a record: the training data, the losses, the optimiser and the calibration."""

@@ -1,0 +1,169 @@
+"""A gridded dataset as a training record: blocks of time, read on demand."""
+
+import math
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, product
+from typing import TypeAlias
+
+import numpy as np
+import torch
+import xarray as xr
+
+from xguard.arguments import listed
+from xguard.grid.calendars import DAY
+from xguard.grid.forcing import Forcing
+from xguard.grid.gridded import Gridded
+from xguard.grid.signature import Signature, day_of_year
+from xguard.grid.structured import Grid
+from xguard.grid.units import is_temperature
+from xguard.grid.variables import is_rain
+from xguard.priors.anamorphosis import Limits
+from xguard.priors.frames import MEMORY_LIMIT, Frames
+from xguard.priors.gaussian import Layout
+
+# A short record has this many blocks, so that folds and held-out blocks are spread through it.
+BLOCKS = 24
+LONGEST_BLOCK = 160  # A block has at most this many frames.
+READ_LIMIT = 2**22  # At most this many values are read at once.
+MOST_CHANNELS = 96  # This bounds variables times levels, since each is regressed on all the others.
+
+Bounds: TypeAlias = Mapping[Hashable, tuple[float | None, float | None]]
+NEVER_NEGATIVE = re.compile(
+    r"precipitation|rainfall|snowfall|humidity|wind_speed|concentration|fraction|mixing_ratio"
+    r"|thickness|snow_amount|runoff|optical_depth|moisture|significant_height"
+)
+SIGNED = re.compile(r"anomal|tendency|change|difference|minus")
+
+
+@dataclass(frozen=True)
+class Block:
+    trajectory: int
+    member: int | None
+    steps: np.ndarray
+
+
+class GriddedRecord:
+    """The frames of `gridded` at `steps`. Members count as further trajectories.
+
+    So do the interleaved series of frames that are `lag` steps apart.
+    """
+
+    def __init__(
+        self,
+        gridded: Gridded,
+        grid: Grid,
+        steps: np.ndarray,
+        forcing: Forcing | None = None,
+        lag: int = 1,
+    ) -> None:
+        if len(gridded.variable_of) > MOST_CHANNELS:
+            raise ValueError(
+                f"The record has {len(gridded.variable_of)} fields, counting each level of each "
+                f"variable, and a prior takes {MOST_CHANNELS}. Select fewer."
+            )
+        self.gridded, self.grid, self.steps, self.forcing = gridded, grid, steps, forcing
+        self.state_size, self.lag = gridded.size, lag
+        members = [None] if gridded.members is None else range(len(gridded.members))
+        self.cases = list(product(range(len(gridded.trajectories)), members))
+        roomy = max(16, MEMORY_LIMIT // (16 * self.state_size))
+        total = len(steps) * len(self.cases)
+        shortest = np.clip(total // 6, 4, 8)  # A held-out block should hold whole windows.
+        length = max(min(total // BLOCKS, roomy, LONGEST_BLOCK), shortest * lag)
+        runs = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1)
+        pieces = [p for run in runs for p in np.array_split(run, max(1, -(-len(run) // length)))]
+        self.blocks = [Block(*case, piece) for case in self.cases for piece in pieces]
+        self.block_lengths = [len(block.steps) for block in self.blocks]
+        self._pieces = len(pieces)
+        self._empty: dict[int, bool] = {}  # This says which steps reading has shown to be empty.
+
+    def read(self, blocks: Sequence[int]) -> Frames:
+        numbers = np.repeat(blocks, [self.block_lengths[b] for b in blocks])
+        steps = np.concatenate([self.blocks[b].steps for b in blocks])
+        values, row = np.empty((len(steps), self.state_size), np.float32), 0
+        drivers = []
+        for case, group in groupby(blocks, lambda b: b // self._pieces):
+            wanted = np.concatenate([self.blocks[b].steps for b in group])
+            for part in np.array_split(wanted, 1 + len(wanted) * self.state_size // READ_LIMIT):
+                values[row : row + len(part)] = self.gridded.states(part, *self.cases[case])[0]
+                row += len(part)
+            if self.forcing:
+                drivers.append(self.forcing.drivers(wanted, self.cases[case][0], wanted))
+        for step, frame in zip(steps.tolist(), values, strict=True):
+            if self._empty.get(step, True):
+                self._empty[step] = bool(np.isnan(frame).all())
+        stride = self.steps[-1] - self.steps[0] + 2  # The stride leaves a gap between trajectories.
+        series = self.lag * (numbers // self._pieces) + steps % self.lag
+        position = steps // self.lag + stride * series
+        order = position.argsort() if self.lag > 1 else slice(None)
+        arrays = (a[order] for a in (values, self.gridded.clock.phase(steps), position, numbers))
+        forced = torch.from_numpy(np.concatenate(drivers)) if drivers else None
+        return Frames(*map(torch.from_numpy, arrays)).replacing(drivers=forced)
+
+    def layout(self, bounds: Bounds | None = None, static: Sequence[Hashable] = ()) -> Layout:
+        gridded, bounds = self.gridded, bounds or {}
+        if not isinstance(bounds, Mapping) or set(bounds) - set(gridded.variables):
+            raise ValueError(
+                f"bounds={bounds!r}: give (lower, upper) for some of {listed(gridded.variables)}, "
+                "with None for no limit."
+            )
+        limits = [
+            limits_of(gridded.ds[name], channels, bounds.get(name))
+            for name, channels in zip(gridded.variables, gridded.channels, strict=True)
+        ]
+        fields = [gridded.static(name) for name in static]
+        clock, line = self.gridded.clock, len(self.grid.shape) == 1
+        dated = clock.calendar is not None
+        return Layout(
+            shape=(1 if line else self.grid.shape[0], self.grid.shape[-1]),
+            periodic=(not line and self.grid.periodic[0], self.grid.periodic[-1]),
+            points=torch.from_numpy(self.grid.points()).float(),
+            annual=dated and clock.step < 200 * DAY,
+            daily=min(2, int(DAY / clock.step) // 2) if dated else 0,
+            limits=limits,
+            static=torch.tensor(np.stack(fields)).double() if fields else None,
+        )
+
+    def signature(self) -> Signature:
+        """Describe the record. Call this after fitting, as frames found empty show no season."""
+        steps = np.setdiff1d(self.steps, [step for step, empty in self._empty.items() if empty])
+        gridded, clock = self.gridded, self.gridded.clock
+        return Signature(
+            self.grid,
+            {str(v): gridded.units(v) for v in gridded.variables},
+            clock.step * self.lag,
+            clock.calendar,
+            (clock.text(steps[0]), clock.text(steps[-1])),
+            tuple(np.unique(day_of_year(clock, steps)).tolist()),
+            gridded.levels,
+            dict(self.forcing.units) if self.forcing else {},
+            self.lag,
+        )
+
+
+def limits_of(
+    variable: xr.DataArray, channels: range, given: tuple[float | None, float | None] | None
+) -> Limits:
+    """Take the user's limits, or else name those that the record may turn out to keep."""
+    if given is not None:
+        try:
+            lower, upper = given
+            limits = -math.inf if lower is None else lower, math.inf if upper is None else upper
+            ordered = limits[0] < limits[1]
+        except (TypeError, ValueError):
+            ordered = False
+        if not ordered:
+            raise ValueError(
+                f"bounds= has {given!r} for {variable.name!r}. Give (lower, upper), like (0, None)."
+            )
+        return Limits(channels, given=limits)
+    if is_temperature(variable.attrs.get("units")):
+        return Limits(channels, given=(-math.inf, math.inf))
+    standard = str(variable.attrs.get("standard_name", ""))
+    known = NEVER_NEGATIVE.search(standard) and not SIGNED.search(standard)
+    return Limits(
+        channels,
+        never_negative=bool(known) or is_rain(variable),
+        fraction="area_fraction" in standard or standard == "relative_humidity",
+    )

@@ -1,0 +1,1 @@
+"""Verification: pair an ensemble with a grid or with stations, and score the pairs."""
