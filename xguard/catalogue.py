@@ -11,14 +11,15 @@ import xarray as xr
 from torch import nn
 
 from xguard.arguments import listed
-from xguard.files import is_url, retrieve
+from xguard.cache import find_kept, is_url, keep, retrieve
 from xguard.model import Model
 
 SHIPPED = Path(__file__).parent / "shipped"
 HASH_PREFIX = "sha256:"
 RECENT_BYTES = 2**30
 
-# A result can name a model that was never saved, so recent ones are kept for the next call.
+# A result can name a model that was never saved. Recent ones stay in memory for the next call, and
+# the cache folder holds them for other processes.
 _alive: WeakValueDictionary[str, Model] = WeakValueDictionary()
 _recent: OrderedDict[str, Model] = OrderedDict()
 _lock = threading.Lock()
@@ -42,12 +43,17 @@ def load(
     if isinstance(source, str) and text in shipped:
         return _shipped(text)
     if text.startswith(HASH_PREFIX):
-        if model := _alive.get(text.removeprefix(HASH_PREFIX)):
+        digest = text.removeprefix(HASH_PREFIX)
+        if model := _alive.get(digest):
+            return model
+        if kept := find_kept(digest):
+            model = Model.read(kept)
+            model.source = None  # The cache is no lasting home, so results go on naming the hash.
             return model
         raise FileNotFoundError(
-            f"The model {text[:19]}... was never saved, and is not in this Python process. Pass "
-            "model=. To keep such a model, save it before its first use, or call "
-            "xguard.load(result.attrs['xguard_model']).save(path) in the process that fitted it."
+            f"The model {text[:19]}... was never saved, and is not in this user's cache. Pass "
+            "model=. To take such a model to another machine, call "
+            "xguard.load(result.attrs['xguard_model']).save(path) on the one that fitted it."
         )
     path = retrieve(text, known_hash) if is_url(text) else Path(text).expanduser().absolute()
     if not path.is_file():
@@ -72,6 +78,8 @@ def reference(model: Model) -> str:
         _recent.move_to_end(model.hash)
         while len(_recent) > 1 and sum(map(_bytes, _recent.values())) > RECENT_BYTES:
             _recent.popitem(last=False)
+    if model.source is None and not model.prior.code:
+        keep(model.hash, model.write)
     return model.source or HASH_PREFIX + model.hash
 
 

@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--by", nargs="+", help="such as lead, time or station")
     verify.add_argument("--thresholds", nargs="+", type=float, help="for the Brier score")
     verify.add_argument("--error", type=float, help="of the reference, in the ensemble's units")
-    verify.add_argument("--bias", help="'none' to trust the stations, or a table's path")
+    verify.add_argument("--bias", help="the path of a table of the stations' own biases")
     verify.add_argument("--match", nargs="+", type=_pair, metavar="GRID=OBSERVED")
     verify.add_argument("--good-flags", nargs="+", metavar="FLAG", help="or 'all'")
     verify.add_argument("--model", help="for the climate, if the ensemble's own has moved")

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -16,8 +16,9 @@ import xarray as xr
 import xguard
 from xguard.arguments import listed
 from xguard.execution.devices import choose_device, describe_device
+from xguard.execution.restart import RestartFile
 from xguard.execution.store import MARK, Store
-from xguard.files import replacing
+from xguard.files import locked, replacing, require_apart
 from xguard.grid.axes import find_axes
 
 LOCAL_SCHEDULERS = ("threads", "processes", "synchronous")
@@ -32,18 +33,18 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
 def fit(
     output: Path, overwrite: bool = False, scheduler: str | None = None, **options: Any
 ) -> None:
-    _require_free(output, overwrite)
     checkpoint = output.with_name(f"{output.name}.checkpoint")
-    with _scheduled(scheduler):
+    with _writing(output, overwrite, options["grid"]), _scheduled(scheduler):
         model = xguard.fit(_record(options), checkpoint=checkpoint, **options)
-    if model.training.get("interrupted"):
-        raise KeyboardInterrupt
-    model.save(output)
-    checkpoint.unlink(missing_ok=True)
+        if model.training.get("interrupted"):
+            raise KeyboardInterrupt
+        model.save(output)
+        checkpoint.unlink(missing_ok=True)
     print(f"Wrote {output}")
 
 
 def forecast(**options: Any) -> None:
+    _require_new_output(options)
     ds = _record(options)
     if "start" in options:
         starts = _times(ds, options["start"])
@@ -52,6 +53,7 @@ def forecast(**options: Any) -> None:
 
 
 def assimilate(**options: Any) -> None:
+    _require_new_output(options)
     ds = _record(options)
     if "time" in options:
         options["time"] = slice(*_times(ds, options["time"]))
@@ -66,13 +68,12 @@ def verify(
     scheduler: str | None = None,
     **options: Any,
 ) -> None:
-    if output:
-        _require_free(output, overwrite)
     source = reference[0] if len(reference) == 1 else reference
-    with _scheduled(scheduler):
+    inputs = ensemble, reference, options.get("bias"), options.get("model")
+    with _writing(output, overwrite, inputs) if output else nullcontext(), _scheduled(scheduler):
         scores = xguard.verify(_open([ensemble], lazy=True), source, **_read(options)).compute()
-    if output:
-        _write_netcdf(scores, output)
+        if output:
+            _write_netcdf(scores, output)
     plain = scores.drop_dims([d for d in scores.dims if str(d).endswith(("rank", "threshold"))])
     print(
         (plain.to_dataframe() if plain.dims else plain.to_pandas()).to_string(
@@ -123,7 +124,7 @@ def _open(paths: Sequence[Path], *, lazy: bool = False) -> xr.Dataset:
 
 
 def _record(options: dict[str, Any]) -> xr.Dataset:
-    """Takes its arguments out of `options`."""
+    """Open the grid, and take the arguments that select from it out of `options`."""
     ds = _open(options.pop("grid"))
     if names := options.pop("variables", None):
         if stray := set(names) - set(ds.data_vars):
@@ -165,12 +166,22 @@ def _scheduled(scheduler: str | None) -> Iterator[None]:
         yield
 
 
-def _require_free(output: Path, overwrite: bool) -> None:
-    if output.exists() and not overwrite:
-        raise FileExistsError(f"{output} exists. Give another --output, or --overwrite.")
-    if output.is_dir():
-        raise IsADirectoryError(f"{output} is a folder. Give another --output.")
-    output.parent.mkdir(parents=True, exist_ok=True)
+def _require_new_output(options: dict[str, Any]) -> None:
+    """Refuse an output that is one of the command's other files, even with --overwrite."""
+    others = ("grid", "obs", "model", "bias", "forcing", "restart")
+    require_apart("--output", options["output"], [options.get(name) for name in others])
+
+
+@contextmanager
+def _writing(output: Path, overwrite: bool, inputs: object = None) -> Iterator[None]:
+    """Hold the file `output` against other jobs, provided that it may be written."""
+    require_apart("--output", output, [inputs])
+    with locked(output):
+        if output.exists() and not overwrite:
+            raise FileExistsError(f"{output} exists. Give another --output, or --overwrite.")
+        if output.is_dir():
+            raise IsADirectoryError(f"{output} is a folder. Give another --output.")
+        yield
 
 
 def _staging(output: Path) -> Path:
@@ -184,24 +195,25 @@ def _sample(
     scheduler: str | None = None,
     **options: Any,
 ) -> None:
-    """NetCDF cannot be written in parallel or resumed, so it is copied from a store at the end."""
+    """Make the call. A NetCDF file cannot be resumed, so it is written through a store."""
     if output.suffix not in (".zarr", ".nc") or (output.suffix == ".zarr" and "restart" in options):
         raise ValueError(f"--output {output}: give a .nc file, or without --restart a .zarr store.")
     if "chunks" in options:
         options["chunks"] = {dim: int(size) for dim, size in options["chunks"]}
     if "forcing" in options:
         options["forcing"] = _open([options["forcing"]])
-    if output.suffix == ".nc":
-        _require_free(output, overwrite)
-    store = (
-        output if output.suffix == ".zarr" else None if "restart" in options else _staging(output)
-    )
-    with _scheduled(scheduler):
-        result = call(store=store, overwrite=overwrite, **options)
-    if store != output:
-        _write_netcdf(result, output)
-        if store:
-            shutil.rmtree(store)
+    with ExitStack() as stack:
+        stack.enter_context(_scheduled(scheduler))
+        if output.suffix == ".zarr":
+            call(store=output, overwrite=overwrite, **options)
+        else:
+            stack.enter_context(_writing(output, overwrite))
+            store = None if "restart" in options else _staging(output)
+            if store is None:  # The cycle advances only once its output is safely written.
+                options["restart"] = stack.enter_context(RestartFile(options["restart"]))
+            _write_netcdf(call(store=store, overwrite=overwrite, **options), output)
+            if store:
+                shutil.rmtree(store)
     print(f"Wrote {output}")
 
 

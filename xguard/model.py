@@ -52,10 +52,14 @@ class Model:
                 f"{type(self.prior).__name__}. Register that class as a kind of its own."
             )
         target = Path(path).expanduser().absolute()
-        header, tensors = self._contents()
-        storage.write(target, "model", header | {"training": self.training}, tensors)
+        self.write(target)
         if self.source is None or Path(self.source).is_absolute():  # A shipped name stays true.
             self.source = str(target)
+
+    def write(self, path: Path) -> None:
+        """Write the file, without making it the model's `source`."""
+        header, tensors = self._contents()
+        storage.write(path, "model", header | {"training": self.training}, tensors)
 
     @classmethod
     def read(cls, path: Path, autoencoder: nn.Module | None = None) -> "Model":

@@ -1,15 +1,66 @@
 """The state transform: between one dataset's values and the variables that its model describes."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
+from torch import Tensor
 
+from xguard.grid.clock import Clock
 from xguard.grid.forcing import Forcing
 from xguard.grid.gridded import Gridded
-from xguard.grid.units import conversion
+from xguard.grid.placeholders import refuse_blank_frame, require_no_marks
+from xguard.grid.units import conversion, is_temperature
 from xguard.model import Model
 from xguard.priors.anamorphosis import anamorphosis, inverse_anamorphosis
+from xguard.priors.climatology import Climatology
 
+TERRAIN = 20.0  # A temperature can differ from the climate by this many kelvin, as through height.
+FAR = 8.0  # Values whose units are right mostly lie within this many times a variable's `extent`.
+IMPOSSIBLE = 30.0  # No value lies this many standard deviations from the climate.
 UNBOUNDED = np.array([[-np.inf], [np.inf], [1.0]])
+
+
+@dataclass(frozen=True)
+class RangeCheck:
+    """Refuses frames of the grid that the model's climate rules out. It is light enough to send.
+
+    `names` and `units` are each channel's. Most cells of a channel must lie within `typical` of
+    the climate's mean, and all within `largest` (channels, cells).
+    """
+
+    climatology: Climatology
+    clock: Clock
+    names: list[str]
+    units: list[str]
+    typical: np.ndarray
+    largest: np.ndarray
+
+    def __call__(self, values: np.ndarray, phase: Tensor, where: str) -> None:
+        """Check `values` (..., state), whose `phase` broadcasts with them."""
+        bounds, shape = self.climatology.bounds, (-1, *self.largest.shape)
+        mean = self.climatology.mean(phase)
+        distances = (anamorphosis(torch.tensor(values), bounds) - mean).abs().numpy()
+        values = np.where(np.isnan(distances), np.nan, values).reshape(shape)
+        distances, varies = distances.reshape(shape), np.isfinite(self.largest)
+        for i, name in enumerate(self.names):
+            own, distance = values[:, i, varies[i]], distances[:, i, varies[i]]
+            require_no_marks(own, name, where)
+            seen, bounded = (
+                np.isfinite(own).sum(1),
+                bounds is not None and bounds[0].view(shape)[0, i, 0].isfinite(),
+            )
+            if self.clock.calendar and not bounded and ((own == 0).sum(1) == seen)[seen > 3].any():
+                refuse_blank_frame(name, where)
+            mostly = (2 * (distance > self.typical[i]).sum(1) > seen)[:, None] & np.isfinite(own)
+            if (off := mostly | (distance > self.largest[i, varies[i]])).any():
+                usual = inverse_anamorphosis(mean, bounds).numpy().reshape(shape)[:, i]
+                raise ValueError(
+                    f"The grid's {name!r} is about {np.median(own[off]):.4g} {self.units[i]} in "
+                    f"{off.sum():,} place(s) {where}, and the model's climate has "
+                    f"{np.nanmean(usual):.4g}. Check its 'units' attribute, mask wrong values as "
+                    "NaN, or fit a model on data like these."
+                )
 
 
 class StateTransform:
@@ -72,6 +123,34 @@ class StateTransform:
     def kelvin(self, number: int) -> float:
         """Return one kelvin in the units of a temperature."""
         return conversion("K", self.gridded.units(self.gridded.variables[number]), "")[0]
+
+    def extent(self, channels: range) -> float:
+        """Return the standard deviation of these `channels` over all places and seasons."""
+        own = slice(channels.start * self.shape[1], channels.stop * self.shape[1])
+        cycle, deviation = self.climatology.cycle[..., own], self.climatology.deviation[0, own]
+        inside, terms = cycle[0, 0].isfinite(), cycle.flatten(0, 1)
+        if not bool(inside.any()):
+            return 0.0
+        spread = terms[0, inside].var(correction=0) + deviation[inside].square().mean()
+        return float((spread + terms[1:, inside].square().sum(0).mean() / 2).sqrt())
+
+    def range_check(self) -> RangeCheck:
+        gridded, deviation = self.gridded, self.climatology.deviation[0].numpy().reshape(self.shape)
+        usual = np.sqrt((deviation**2).sum(1) / np.maximum((deviation > 0).sum(1), 1))
+        names, typical = [gridded.variables[number] for number in gridded.variable_of], []
+        for i, number in enumerate(gridded.variable_of.tolist()):
+            warm = is_temperature(gridded.units(names[i]))
+            far = FAR * self.extent(range(i, i + 1))
+            typical.append(max(FAR * usual[i], TERRAIN * self.kelvin(number)) if warm else far)
+        largest = np.maximum(IMPOSSIBLE * np.maximum(deviation, usual[:, None]), np.c_[typical])
+        return RangeCheck(
+            self.climatology,
+            gridded.clock,
+            list(map(str, names)),
+            [gridded.units(name) or "" for name in names],
+            np.array(typical),
+            np.where(deviation > 0, largest, np.inf),
+        )
 
     def power(self, variable: np.ndarray) -> np.ndarray:
         return self.bounds[2].take(variable, mode="clip")

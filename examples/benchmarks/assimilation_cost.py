@@ -1,8 +1,6 @@
 """How the time of an analysis grows with ten times the frames, the cells or the observations."""
 
 import argparse
-import contextlib
-import io
 import time
 
 import numpy as np
@@ -11,6 +9,7 @@ import xarray as xr
 from scipy import ndimage
 
 import xguard
+from xguard.summary import quietly
 
 RECORD, ERROR = 300, 0.3
 CASES = [  # side of the grid, frames, observations in each
@@ -50,7 +49,7 @@ def main() -> None:
         if side not in models:
             models[side] = record.guard.fit("gaussian")
         obs, began = observed(truth, count), time.perf_counter()
-        with contextlib.redirect_stdout(io.StringIO()):
+        with quietly():
             result = xguard.assimilate(record, obs, model=models[side], error=ERROR, seed=0).u
         seconds = time.perf_counter() - began
         error = float(((result.mean("realization") - truth) ** 2).mean()) ** 0.5

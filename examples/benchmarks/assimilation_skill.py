@@ -7,8 +7,6 @@ Models and scores are kept in the output folder, so a run that is cut short resu
 """
 
 import argparse
-import contextlib
-import io
 import json
 import time
 from collections.abc import Callable
@@ -22,6 +20,7 @@ from scipy import interpolate, spatial
 
 import xguard
 from xguard.datasets import kuramoto_sivashinsky, lorenz
+from xguard.summary import quietly
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("cases", nargs="+", choices=["ks-sparse", "ks-dense", "lorenz96", "weather"])
@@ -91,7 +90,7 @@ def assimilated(case: Case, method: object, **options: object) -> list[float]:
     guided = not isinstance(method, str)
     options |= {"members": GUIDED_MEMBERS if guided else MEMBERS, "seed": 0, "method": method}
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with quietly():
             result = case.known.guard.assimilate(
                 case.obs, model=case.model, error=case.error, **options
             )

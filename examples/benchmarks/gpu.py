@@ -4,8 +4,6 @@ python examples/benchmarks/gpu.py [--device cpu] [--short] [CASE ...]
 """
 
 import argparse
-import contextlib
-import io
 import logging
 import subprocess
 import sys
@@ -19,6 +17,7 @@ import xarray as xr
 from scipy import ndimage
 
 import xguard
+from xguard.summary import quietly
 
 ROOT = Path(__file__).parents[2]
 
@@ -95,7 +94,7 @@ def cases(short: bool) -> dict[str, tuple[str, Callable[[], Case]]]:
 
 def timed(case: Case, device: str) -> tuple[xr.Dataset | xguard.Model, float]:
     began = time.perf_counter()
-    with contextlib.redirect_stdout(io.StringIO()):
+    with quietly():
         result = case(device)
     return result, time.perf_counter() - began
 

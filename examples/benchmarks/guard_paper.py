@@ -8,8 +8,6 @@ that is cut short resumes.
 """
 
 import argparse
-import contextlib
-import io
 import json
 from pathlib import Path
 
@@ -19,6 +17,7 @@ import xarray as xr
 
 import xguard
 from xguard import AllAtOnce, Amortised, Guard, Guidance, Solver
+from xguard.summary import quietly
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("system", choices=["ks", "burgers"])
@@ -62,7 +61,7 @@ def rmsd(task, method, sample):
         # The default method needs an ensemble, but is scored on one member like the rest.
         options = {"method": method, "members": 1 if method else 32, "seed": args.seed}
         try:
-            with contextlib.redirect_stdout(io.StringIO()):
+            with quietly():
                 result = sample(**options).isel(realization=0)
             scores[key] = xguard.metrics.rmsd(result, truth).values.tolist()
         except FloatingPointError:

@@ -6,8 +6,6 @@ The diffusion prior comes from `examples/train_navier_stokes.py --kind diffusion
 """
 
 import argparse
-import contextlib
-import io
 import time
 from functools import partial
 
@@ -18,6 +16,7 @@ from scipy import fft, special, stats
 import xguard
 from xguard.datasets import stochastic_navier_stokes as flow
 from xguard.datasets.simulation import cached
+from xguard.summary import quietly
 
 LEADS, POINTS = 2, flow.SHIPPED_POINTS
 ROWS = ("follmer", "sigma", "ode", "gaussian step", "diffusion")
@@ -110,7 +109,7 @@ def main() -> None:
 
 
 def forecast(start: xr.DataArray, **options: object) -> np.ndarray:
-    with contextlib.redirect_stdout(io.StringIO()):
+    with quietly():
         return start.guard.forecast(LEADS, **options).values
 
 

@@ -9,14 +9,13 @@ from `examples/train_navier_stokes.py`.
 """
 
 import argparse
-import contextlib
-import io
 import time
 
 import numpy as np
 import xarray as xr
 
 import xguard
+from xguard.summary import quietly
 
 KINDS = ("gaussian", "diffusion", "interpolant")
 MEMBERS, ANALYSED = 32, 30
@@ -65,7 +64,7 @@ print("CRPS / RMSE (spread) at leads", leads, "and in the analysis")
 misses = (truth - test.values[starts, None]).swapaxes(0, 1)
 print("persistence", *(f"{abs(m).mean():.3g} / {np.square(m).mean() ** 0.5:.3g}" for m in misses))
 for kind in KINDS:
-    with contextlib.redirect_stdout(io.StringIO()):
+    with quietly():
         model = trained.get(kind) or record.guard.fit(kind, minutes=args.minutes, seed=0, **options)
         call, began = {"model": model, "members": MEMBERS, "seed": 0}, time.perf_counter()
         forecasts = [test[: start + 1].guard.forecast(max(leads), **call) for start in starts]

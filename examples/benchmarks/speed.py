@@ -5,7 +5,6 @@ python examples/benchmarks/speed.py [MEASURE ...]
 
 import argparse
 import contextlib
-import io
 import resource
 import subprocess
 import sys
@@ -24,8 +23,9 @@ from xguard.assimilation.coupled import Coupled
 from xguard.assimilation.noise import Noise
 from xguard.assimilation.propagation import MemberExecutor
 from xguard.assimilation.state import State, Step
-from xguard.execution.devices import sampling_on
+from xguard.execution.devices import Turn, sampling_on
 from xguard.nn.denoisers import StateNetwork
+from xguard.summary import quietly
 
 LEAD, MEMBERS = 640, 32
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
@@ -36,7 +36,7 @@ def seconds(call: Callable[[], object], repeats: int = 3) -> float:
     times = []
     for _ in range(repeats):
         began = time.perf_counter()
-        with contextlib.redirect_stdout(io.StringIO()):
+        with quietly():
             call()
         times.append(time.perf_counter() - began)
     return min(times)
@@ -51,7 +51,7 @@ def forecast() -> None:
     prior, cpu, phase = xguard.load("ks").prior, torch.device("cpu"), torch.zeros(1, 2)
     start = prior.climatology.encode(torch.tensor(xguard.datasets.ks().u.values[-1:]), phase)
 
-    @sampling_on("cpu", MEMBERS * prior.geometry.size)
+    @sampling_on(Turn("cpu", MEMBERS * prior.geometry.size))
     def plain_loop() -> list[torch.Tensor]:
         state, method = State(start.expand(MEMBERS, 1, -1)), Coupled()
         for i in range(LEAD):

@@ -57,17 +57,17 @@ def workers_of(stream, task):
 
 def test_a_forecast_uses_every_worker_and_says_so(client, calls, capsys):
     result = calls["forecast"]()
-    assert "cpu of worker 0, cpu of worker 1" in capsys.readouterr().out
+    assert "cpu of worker 0, cpu of worker 1" in capsys.readouterr().err
     assert_as_alone(result, calls["forecast"])
     assert set(client.run(torch.get_num_threads).values()) == {1}
 
 
 def test_a_worker_keeps_to_its_share_after_another_library_took_every_core(client):
     def threads():
-        from xguard.execution.devices import sampling_on
+        from xguard.execution.devices import Turn, sampling_on
 
         torch.set_num_threads(2)
-        with sampling_on("cpu", 10**6):
+        with sampling_on(Turn("cpu", 10**6)):
             count = torch.get_num_threads()
         torch.set_num_threads(1)
         return count
@@ -116,7 +116,7 @@ def test_progress_counts_the_blocks(client, calls, monkeypatch, tmp_path):
 def test_nothing_is_sampled_twice(client, calls, tmp_path):
     def log_to(path):
         logging.getLogger("xguard").addHandler(logging.FileHandler(path))
-        logging.getLogger("xguard").setLevel("INFO")
+        logging.getLogger("xguard").setLevel("DEBUG")
 
     client.run(log_to, tmp_path / "log")
     lazy = calls["forecast"](chunks=CHUNKS)
@@ -130,7 +130,7 @@ def test_the_command_takes_an_address(cluster, record, tmp_path, capsys):
     record.to_netcdf(grid := tmp_path / "grid.nc")
     output, address = tmp_path / "out.nc", cluster.scheduler_address
     main(["forecast", str(grid), "--lead", "2", "-o", str(output), "--scheduler", address])
-    assert "of worker" in capsys.readouterr().out
+    assert "of worker" in capsys.readouterr().err
     assert xr.load_dataset(output).air.notnull().all()
 
 

@@ -131,10 +131,10 @@ def test_a_cycle_survives_a_new_model_a_long_pause_and_odd_attributes(
     ds = record.assign_attrs(reviewed=None).chunk(time=100)
     ds.guard.assimilate(obs, model=model, time=DAYS[0], restart=path)
     ds.guard.assimilate(obs, model=diffusion, time=DAYS[1], restart=path)
-    assert f"{path}, at 2003-01-01" in capsys.readouterr().out
+    assert f"{path}, at 2003-01-01" in capsys.readouterr().err
     later = obs.isel(time=[-1]).assign_coords(time=[np.datetime64("2004-01-31")])
     ds.guard.assimilate(later, model=model, time="2004-01-31", restart=path)
-    summary = capsys.readouterr().out
+    summary = capsys.readouterr().err
     assert "the prior" in summary
     assert "removed at 12 stations" in summary
 

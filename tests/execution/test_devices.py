@@ -1,5 +1,7 @@
 """Every kind of call on a card, against the CPU: on a stand-in, and on CUDA where there is one."""
 
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import dask
@@ -110,12 +112,34 @@ def test_training_returns_a_model_on_the_cpu(on_a_card, record, name, tmp_path):
     assert record.guard.forecast(2, model=model).air.notnull().all()
 
 
-@pytest.mark.parametrize("rough", [False, True])
-def test_cuda_convolutions_have_the_precision_asked_for(rough):
-    before = torch.backends.cudnn.allow_tf32
-    with devices.precision(torch.device("cuda"), rough=rough):
-        assert torch.backends.cudnn.allow_tf32 == rough
-    assert torch.backends.cudnn.allow_tf32 == before
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pass",
+        "torch.backends.fp32_precision = 'ieee'",
+        "torch.backends.cudnn.conv.fp32_precision = 'tf32'",
+    ],
+)
+def test_precise_convolutions_leave_the_users_settings_as_they_were(setting):
+    """Each runs in a new process, since torch cannot undo all of these settings."""
+    code = f"""
+import torch
+from xguard.execution.devices import precision
+cudnn, card = torch.backends.cudnn, torch.device("cuda")
+{setting}
+cudnn.deterministic = cudnn.benchmark = True
+def state():
+    return cudnn.conv.fp32_precision, cudnn.fp32_precision, cudnn.deterministic, cudnn.benchmark
+before = state()
+with precision(card, rough=True):
+    assert state() == before
+with precision(card):
+    with precision(card):
+        pass
+    assert state()[0] == "ieee" and state()[2:] == before[2:]
+assert state() == before
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize("name", ["ks", "navier_stokes"])

@@ -21,7 +21,7 @@ from xguard.assimilation.noise import Noise, Purpose, stream_key
 from xguard.assimilation.propagation import MemberExecutor, SampledForecast
 from xguard.assimilation.state import State, Step
 from xguard.execution import devices
-from xguard.execution.devices import Weights
+from xguard.execution.devices import Turn, Weights
 from xguard.execution.plan import Run
 from xguard.trees import to_device
 
@@ -182,7 +182,7 @@ def test_an_analysis_after_a_lazy_record_reads_nothing(record, truth, model):
 def test_small_tasks_use_one_thread_and_leave_the_count_alone(values, expected):
     torch.set_num_threads(2)
     try:
-        with devices.sampling_on("cpu", values):
+        with devices.sampling_on(Turn("cpu", values)):
             assert torch.get_num_threads() == expected
         assert torch.get_num_threads() == 2
     finally:

@@ -80,7 +80,7 @@ def test_rejections_before_the_cut_are_counted(calls, tmp_path, monkeypatch, cap
         calls["analysis"](seed=1, chunks=CHUNKS, store=tmp_path / "out")
     blocks_counted(monkeypatch)
     calls["analysis"](store=tmp_path / "out")
-    assert "1 far from the ensemble" in capsys.readouterr().out
+    assert "1 far from the ensemble" in capsys.readouterr().err
 
 
 def test_a_finished_run_is_only_reopened(calls, tmp_path, monkeypatch):
@@ -114,12 +114,44 @@ def test_another_runs_output_is_replaced_only_if_asked(system, tmp_path, monkeyp
     assert replaced.u.notnull().all()
 
 
-def test_a_store_can_replace_its_own_input(system, tmp_path):
-    options = {"model": system.model(), "seed": 0}
-    first = system.simulate(8).guard.forecast(3, store=tmp_path / "out", **options)
-    expected = first.compute().guard.forecast(2, **options)
-    second = first.guard.forecast(2, store=tmp_path / "out", overwrite=True, **options)
-    xr.testing.assert_allclose(second, expected)
+def test_a_store_never_replaces_an_input(system, tmp_path):
+    options, path = {"model": system.model(), "seed": 0}, tmp_path / "out"
+    first = system.simulate(8).guard.forecast(3, store=path, **options)
+    expected, opened = first.compute(), xr.open_zarr(path)
+    (tmp_path / "link").symlink_to(path)
+    for start in (first, expected, opened, xr.load_dataset(path), opened.u + 0):
+        for target in (path, tmp_path / "link"):
+            with pytest.raises(FileExistsError, match="which this call also uses"):
+                start.guard.forecast(2, store=target, overwrite=True, **options)
+    obs = opened.u.isel(realization=0, drop=True)
+    with pytest.raises(FileExistsError, match="which this call also uses"):
+        system.simulate(8).guard.assimilate([obs], store=path, overwrite=True, **options)
+    xr.testing.assert_equal(xr.open_zarr(path), expected)
+
+
+def test_a_second_job_on_one_store_is_refused_and_harms_nothing(calls, tmp_path, monkeypatch):
+    path, sample, refusals = tmp_path / "out", zarr_writer.sample_block, []
+
+    def requeued(*arguments):
+        with pytest.raises(BlockingIOError, match="Another job") as refusal:
+            calls["forecast"](seed=1, chunks=CHUNKS, store=path, overwrite=True)
+        refusals.append(refusal)
+        return sample(*arguments)
+
+    monkeypatch.setattr(zarr_writer, "sample_block", requeued)
+    result = calls["forecast"](seed=1, chunks=CHUNKS, store=path)
+    assert len(refusals) == 8
+    xr.testing.assert_identical(result, calls["forecast"](seed=1, chunks=CHUNKS))
+    assert [file.name for file in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_zarr_3_goes_in_and_a_store_comes_out(record, model, tmp_path):
+    ds = record.isel(time=slice(-9, None)).assign(orog=record.lat * record.lon)
+    ds.to_zarr(tmp_path / "record", zarr_format=3)
+    options = {"model": model, "seed": 0, "members": 2}
+    xr.open_zarr(tmp_path / "record").guard.forecast(2, store=tmp_path / "out", **options)
+    xr.testing.assert_allclose(xr.open_zarr(tmp_path / "out"), ds.guard.forecast(2, **options))
 
 
 def test_the_users_files_are_never_replaced(calls, record, tmp_path):

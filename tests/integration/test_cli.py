@@ -33,7 +33,7 @@ def test_fit_takes_several_files_or_part_of_one(files, model, capsys):
     run("fit all.nc --variables air --period 2001 2002 --kind gaussian -o part")
     assert xguard.load("joined").hash == xguard.load("part").hash == model.hash
     run("info part")
-    assert repr(model) in capsys.readouterr().out
+    assert repr(model) in capsys.readouterr().err
 
 
 def test_an_interrupted_fit_writes_no_model_and_resumes(files, monkeypatch, capsys):
@@ -70,7 +70,7 @@ def test_commands_give_what_the_calls_give(files, record, output, capsys):
     xr.testing.assert_allclose(xr.load_dataset(output), expected)
     assert [path.name for path in files.glob("*out*")] == [output]
     run(f"info {output}")
-    assert "xguard_seed" in capsys.readouterr().out
+    assert "xguard_seed" in capsys.readouterr().err
 
 
 def test_a_cycle(files, record):

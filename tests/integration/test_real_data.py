@@ -31,7 +31,7 @@ def test_the_stations_example(real_data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["stations.py", *map(str, arguments)])
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "stations.py"))
-    assert "diffusion prior   RMSE" in capsys.readouterr().out
+    assert "diffusion prior   RMSE" in capsys.readouterr().err
     assert (tmp_path / "stations.png").stat().st_size > 10_000
 
 
@@ -108,4 +108,4 @@ def test_coastal_stations_are_used_and_a_free_run_is_not(real_data, name, capsys
     path = real_data / "stations/value_iberia_djf.nc"
     table = ds.guard.assimilate(path, time="2002-01", feedback=True, members=8, seed=0)[1]
     assert len(set(table.station[table.status == "used"].values)) == 11
-    assert ("uncorrelated" in capsys.readouterr().out) == name.startswith("cordex")
+    assert ("uncorrelated" in capsys.readouterr().err) == name.startswith("cordex")

@@ -92,7 +92,7 @@ def test_demo(tmp_path, monkeypatch, capsys):
     (tmp_path / "xguard-demo.nc").write_text("the user's own")
     main(["demo"])
     analysis = next(
-        row for row in capsys.readouterr().out.splitlines() if row.startswith("analysis")
+        row for row in capsys.readouterr().err.splitlines() if row.startswith("analysis")
     )
     error, spread, baseline = map(float, analysis.split()[1:4])
     assert error < 0.2 * baseline

@@ -43,7 +43,7 @@ def test_a_version_1_store_resumes(record, tmp_path, capsys):
     shutil.unpack_archive(STORED / "unfinished-store-1.zip", tmp_path)
     options = {"model": STORED / "gaussian-1.safetensors", "members": 2}
     resumed = record.guard.forecast(4, store=tmp_path / "out.zarr", **options)
-    assert "resumed" in capsys.readouterr().out
+    assert "resumed" in capsys.readouterr().err
     xr.testing.assert_allclose(resumed, record.guard.forecast(4, seed=5, **options), atol=1e-3)
 
 

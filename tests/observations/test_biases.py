@@ -54,12 +54,12 @@ def test_without_an_overlap_neighbours_show_a_bias(truth, record, model, obs, ca
     options = {"model": model, "members": 16, "seed": 0}
     new, clean = obs.sel(time=JANUARY), stations(truth, count=24).sel(time=JANUARY)
     guessed, trusted = (record.guard.assimilate(new, bias=b, **options) for b in ("station", None))
-    assert "at 24 stations by neighbours" in capsys.readouterr().out
+    assert "at 24 stations by neighbours" in capsys.readouterr().err
     assert error(guessed, truth) < 0.65 * error(trusted, truth)
     assert 0.7 < rms(guessed.air.std("realization")) / error(guessed, truth) < 1.3
     for sound in (clean, clean.assign(tas=(clean.tas + 4).assign_attrs(clean.tas.attrs))):
         record.guard.assimilate(sound, **options)
-        assert "bias:" not in capsys.readouterr().out
+        assert "bias:" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("units", "factor"), [("m", 1), ("m2 s-2", 9.80665)])
@@ -112,7 +112,7 @@ def test_errors_that_last_give_the_exact_posterior(system):
 def test_a_free_run_gets_no_weight(truth, record, model, obs, capsys):
     options = {"model": model, "time": JANUARY, "members": 16, "seed": 0}
     result = weather(761, seed=5).guard.assimilate(obs, **options)
-    assert "air is uncorrelated with the observations" in capsys.readouterr().out
+    assert "air is uncorrelated with the observations" in capsys.readouterr().err
     assert error(result, truth) < 1.5 * error(record.guard.assimilate(obs, **options), truth)
     assert 0.7 < rms(result.air.std("realization")) / error(result, truth) < 1.4
 
@@ -125,7 +125,7 @@ def test_a_poor_background_gets_the_weight_that_it_earns(truth, model, capsys):
     )
     obs, options = stations(truth, count=3), {"model": model, "time": "2002", "seed": 0}
     result = poor.guard.assimilate(obs, **options)
-    assert "a weight of 0.4" in capsys.readouterr().out
+    assert "a weight of 0.4" in capsys.readouterr().err
     assert error(result, truth) < 0.85 * error(
         poor.guard.assimilate(obs, background=1.5, **options), truth
     )

@@ -162,7 +162,7 @@ def test_a_path_is_read(analyse, obs, tmp_path):
 def test_the_summary_counts_what_was_used_and_why_not(analyse, obs, capsys):
     moved = obs.assign_coords(lat=obs.lat.where(obs.station != "S03", 80.0))
     analyse(moved.sel(time=slice("2002-12-22", None)))
-    summary = capsys.readouterr().out
+    summary = capsys.readouterr().err
     assert "air from tas (degC to K)" in summary
     assert "77 used; not used: 17 off the grid, 110 outside the period" in summary
     assert "removed at 11 stations by the overlap" in summary

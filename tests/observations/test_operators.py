@@ -127,7 +127,7 @@ def test_means_over_time_and_space_give_the_exact_posterior(system, way, lag, mo
 def test_a_mean_that_begins_before_the_run_is_counted_and_not_used(system, capsys):
     obs = pd.DataFrame({"time": 8.0, "time_lower": [1.5, 6.5], "time_upper": 8.5, "x": 0, "u": 5.0})
     system.simulate(8).guard.assimilate(obs, time=8, model=system.model(), error=1)
-    assert "1 used; not used: 1 beginning before the period" in capsys.readouterr().out
+    assert "1 used; not used: 1 beginning before the period" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("background", [False, 0.8])

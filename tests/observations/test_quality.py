@@ -124,7 +124,7 @@ def test_feedback_accounts_for_every_report(analyse, obs, capsys):
     frame = pd.concat([frame, *(frame[:1].assign(**change) for change in odd.values())])
     result, table = analyse(frame, error=0.3, bias=None)
     assert table.status.values.tolist() == ["used"] * 300 + [*odd]
-    summary = capsys.readouterr().out
+    summary = capsys.readouterr().err
     assert all(f"1 {reason}" in summary for reason in odd)
     assert "observations: 300 used;" in summary
 

@@ -214,7 +214,7 @@ def test_the_command(hindcasts, truth, tmp_path, monkeypatch, capsys):
         xr.load_dataset("scores.nc"), hindcasts.guard.verify(truth, by="lead")
     )
     main(["verify", "ensemble.nc", "obs.nc", "--bias", "none"])
-    assert "air_spread_skill" in capsys.readouterr().out
+    assert "air_spread_skill" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,15 @@ from xguard import catalogue
 from xguard.api.forecast import Data
 from xguard.api.inputs import default_model, with_forcing
 from xguard.api.methods import MethodChoice, MethodLike
-from xguard.api.period import analysis_steps, in_known_seasons
-from xguard.api.results import announce_run, labelled, of_input_type
+from xguard.api.period import Period, in_known_seasons
+from xguard.api.results import announce_run, labelled_result, of_input_type
 from xguard.arguments import positive_number, whole_number
 from xguard.execution.job import Job, execute
 from xguard.execution.options import Chunks, Options, require_room, require_room_for_means
-from xguard.execution.restart import cycling, read_restart, write_restart
+from xguard.execution.restart import cycling, holding, read_restart, write_restart
 from xguard.execution.segments import plan_analysis
 from xguard.observations.bias_table import BiasTable
+from xguard.observations.early import early_reports, with_early_reports
 from xguard.observations.feedback import feedback_table, flag_rejections, summary_lines
 from xguard.observations.given_errors import Error
 from xguard.observations.ingest import ingest
@@ -66,7 +66,7 @@ def assimilate(
     Args:
         obs: A masked field, stations, a DataFrame, a NetCDF or CSV path, or a list of these.
         time: The period to return, as a slice. By default it runs from the first to the last time
-            in `obs`. Observations outside it that overlap `ds` still teach bias and error.
+            in `obs`. Observations outside it that overlap `ds` serve to estimate bias and error.
         error: The observations' standard deviation in the grid's units: a number, a DataArray, or
             a mapping by variable. By default the file's own, or else estimated.
         bias: By default a station's usual departure from `ds` is its own, and is removed. None
@@ -95,67 +95,83 @@ def assimilate(
     switched = isinstance(background, bool | np.bool_)
     background_error = None if switched else positive_number("background", background)
     lag = None if lag is None else whole_number("lag", lag, 0)
-    path = None if restart is None else Path(restart).expanduser()
 
-    # Open the grid, the model and any restart.
+    # Open the grid and the model.
     given = catalogue.resolve(model, ds)
     gridded, forced = with_forcing(ds, given, forcing)
-    choice = MethodChoice.of(method, given, gridded.size, assimilating=True)
+    clock, choice = gridded.clock, MethodChoice.of(method, given, gridded.size, assimilating=True)
     choice.require_supported(lag=lag, operators=operators, restart=restart)
-    earlier = read_restart(path, gridded, given) if path else None
     options = Options.of(gridded, members, seed, chunks, device, store, overwrite)
-    if path:
-        options = cycling(options, earlier, gridded, members=members, seed=seed, chunks=chunks)
     options = options.with_feedback(chunks) if feedback else options
-    choice.require_members(len(options.members))
+    if options.store:
+        options.store.require_apart(ds, obs, forcing, bias, given and given.source)
 
-    # Read the observations. In a cycle, an instrument may miss a day.
-    reading: dict[str, Any] = {"match": match, "error": error, "good_flags": good_flags}
-    table = ingest(
-        gridded, obs, operators=operators, keep_places=feedback, may_lack=bool(earlier), **reading
-    )
+    with holding(restart) as file:
+        earlier = read_restart(file.path, gridded, given) if file else None
+        if file:
+            options = cycling(options, earlier, gridded, members=members, seed=seed, chunks=chunks)
+        choice.require_members(len(options.members))
 
-    # Settle the period, and fit a prior if there is none.
-    observed = table.reports.steps if obs is not None or earlier else gridded.steps
-    steps = analysis_steps(time, gridded.clock, observed, earlier.last if earlier else None)
-    usable = gridded.steps if background else np.setdiff1d(gridded.steps, steps)
-    fewest = len(steps) if time is not None else min(len(steps), len(observed))
-    require_room(gridded, options, fewest, coupled=not choice.window)
-    used = given or default_model(gridded, usable, forced, "a shorter time=, or background=True")
-    if time is None and len(observed):
-        steps = in_known_seasons(steps, observed, used.signature, gridded.clock)
-    used.signature.require_known_season(gridded.clock, steps)
-    require_room(gridded, options, len(steps), coupled=not choice.window)
+        # Read the observations. In a cycle, an instrument may have nothing for a day.
+        reading: dict[str, Any] = {"match": match, "error": error, "good_flags": good_flags}
+        reading |= {"keep_places": feedback or bool(file), "may_lack": bool(earlier)}
+        table = ingest(gridded, obs, operators=operators, **reading)
 
-    # Check the observations, and estimate their bias and error and the background's.
-    transform = StateTransform(gridded, used, forced)
-    window = AssimilationWindow(steps, usable, used.prior.order)
-    window = earlier.window(window, used.prior, background=bool(background)) if earlier else window
-    settings = ObservationSettings(bias, background_error, bool(qc), not choice.window)
-    inputs = preprocess(table, transform, window, settings, earlier.stations if earlier else None)
-    require_observations(inputs.table, gridded, may_be_none=bool(path or time is not None))
-    require_room_for_means(gridded, len(options.members), inputs.reach)
+        # Settle the period, and fit a prior if there is none.
+        labelled = table.reports.steps if obs is not None or earlier else gridded.steps
+        done = earlier.last if earlier else None
+        period = Period.of(time, clock, labelled, table["step"], cycle=bool(file), done=done)
+        usable = gridded.steps if background else np.setdiff1d(gridded.steps, period.steps)
+        require_room(
+            gridded, options, min(len(period.steps), len(labelled)), coupled=not choice.window
+        )
+        used = given or default_model(
+            gridded, usable, forced, "a shorter time=, or background=True"
+        )
+        asked = time is not None or not len(period.labelled)
+        steps = in_known_seasons(period.steps, period.labelled, used.signature, clock, asked=asked)
+        require_room(gridded, options, len(steps), coupled=not choice.window)
+        table = with_early_reports(table, earlier.early if earlier else None)
+        early = early_reports(table, int(steps[-1]), clock, new=period.open) if file else None
 
-    # Sample.
-    job = Job(transform, choice.for_analysis(used.prior, lag, inputs), options, choice.sde)
-    resumed = earlier if earlier and earlier.continues(steps, used.prior) else None
-    runs = plan_analysis(job, steps, inputs, resumed)
-    label = partial(labelled, job, steps=steps, other_times=table.reports.times)
-    error_root = inputs.stations.representativeness.root
-    outcome = execute(job, runs, label, error_root, inputs.table.quantities)
+        # Check the observations, and estimate their bias and error and the background's.
+        transform = StateTransform(gridded, used, forced)
+        window = AssimilationWindow(steps, usable, used.prior.order)
+        window = (
+            earlier.window(window, used.prior, background=bool(background)) if earlier else window
+        )
+        settings = ObservationSettings(
+            bias, background_error, bool(qc), not choice.window, lag == 0
+        )
+        inputs = preprocess(
+            table, transform, window, settings, earlier.stations if earlier else None
+        )
+        require_observations(inputs.table, gridded, may_be_none=bool(file or time is not None))
+        require_room_for_means(gridded, len(options.members), inputs.reach)
 
-    # Report, and leave the restart for the next call.
-    flag_rejections(inputs.table, outcome.diagnostics)
-    details = {"start": f"{path}, at {gridded.clock.text(resumed.last)}"} if resumed else {}
-    details |= summary_lines(inputs, transform, settings, ran=outcome.ran) | outcome.details
-    details |= choice.warnings(used.prior, len(options.members))
-    announce_run("assimilate", job, runs, steps, details, fitted_here=given is None)
-    result = of_input_type(outcome.result, gridded)
-    if feedback:
-        report = feedback_table(
+        # Sample.
+        job = Job(transform, choice.for_analysis(used.prior, lag, inputs), options, choice.sde)
+        resumed = earlier if earlier and earlier.continues(steps, used.prior) else None
+        runs = plan_analysis(job, steps, inputs, resumed)
+        label = partial(labelled_result, job, steps=steps, other_times=table.reports.times)
+        error_root = inputs.stations.representativeness.root
+        outcome = execute(job, runs, label, error_root, inputs.table.quantities)
+
+        # Report, and leave the restart for the next call.
+        flag_rejections(inputs.table, outcome.diagnostics)
+        details = {"start": f"{resumed.path}, at {clock.text(resumed.last)}"} if resumed else {}
+        details |= period.summary(clock) | summary_lines(
+            inputs, transform, settings, ran=outcome.ran
+        )
+        details |= outcome.details | choice.warnings(used.prior, len(options.members))
+        announce_run("assimilate", job, runs, steps, details, fitted_here=given is None)
+        if file:
+            write_restart(
+                file, job, outcome.states, int(steps[-1]), inputs.stations.statistics, early
+            )
+        result = of_input_type(outcome.result, gridded)
+        if not feedback:
+            return result
+        return result, feedback_table(
             inputs.table, transform, outcome.diagnostics, outcome.samples, steps
         )
-        result = result, report
-    if path:
-        write_restart(path, job, outcome.states, int(steps[-1]), inputs.stations.statistics)
-    return result

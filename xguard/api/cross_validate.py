@@ -1,7 +1,6 @@
 """Score analyses at stations that they did not see."""
 
 import contextlib
-import io
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from xguard.arguments import chosen_seed, listed, whole_number
 from xguard.diagnostics.statistics import Thresholds
 from xguard.grid.axes import as_dataset
 from xguard.observations.io.sources import Source, read_observations
+from xguard.summary import quietly
 from xguard.verification.ensemble import ScoredEnsemble
 from xguard.verification.folds import outside_of, spatial_folds
 from xguard.verification.scores import By, regions_in, score_and_report
@@ -58,7 +58,7 @@ def cross_validate(
     reading = {name: options[name] for name in ("match", "qc") if name in options}
     bias, parts = options.get("bias", "station"), []
     for number in range(folds):
-        with contextlib.redirect_stdout(io.StringIO()):
+        with quietly():
             analysis = assimilate(as_dataset(ds), table.isel(obs=fold != number), **options)
         scored, withheld = (
             ScoredEnsemble(analysis, options.get("model")),
@@ -66,6 +66,7 @@ def cross_validate(
         )
         options["model"], own = scored.model, bias  # A default model is fitted only once.
         if isinstance(bias, str) and bias == "station":
+            own = None
             with contextlib.suppress(ValueError):  # The stations may not overlap the record.
                 own = learn_bias(outside_of(ds, scored), withheld, model=scored.model, **reading)
         error = options.get("error")

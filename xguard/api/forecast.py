@@ -12,9 +12,10 @@ from xguard import catalogue
 from xguard.api.inputs import default_model, with_forcing
 from xguard.api.methods import MethodChoice, MethodLike
 from xguard.api.period import start_steps
-from xguard.api.results import announce_run, labelled, of_input_type
+from xguard.api.results import announce_run, labelled_result, of_input_type
+from xguard.arguments import refuse
 from xguard.execution.job import Job, execute
-from xguard.execution.options import Chunks, Options, require_room
+from xguard.execution.options import MOST_STEPS, Chunks, Options, require_room
 from xguard.execution.segments import plan_forecasts
 from xguard.transform import StateTransform
 
@@ -62,9 +63,13 @@ def forecast(
     given = catalogue.resolve(model, ds)
     gridded, forced = with_forcing(ds, given, forcing)
     options = Options.of(gridded, members, seed, chunks, device, store, overwrite)
+    if options.store:
+        options.store.require_apart(ds, forcing, given and given.source)
     choice = MethodChoice.of(method, given, gridded.size, assimilating=False)
 
     count = gridded.clock.steps_in(lead)
+    if count > MOST_STEPS:
+        refuse("lead", lead, f"at most {MOST_STEPS:,} steps, and continue the result for more")
     starts = gridded.steps[-1:] if start is None else start_steps(start, gridded)
     require_room(gridded, options, len(starts) * count, coupled=False)
     steps = starts[:, None] + 1 + np.arange(count)
@@ -75,9 +80,9 @@ def forecast(
     job = Job(StateTransform(gridded, used, forced), choice.for_forecast(), options, choice.sde)
     runs = plan_forecasts(job, steps)
     if start is None:
-        label, details = partial(labelled, job, steps=steps, reference=int(starts[0])), {}
+        label, details = partial(labelled_result, job, steps=steps, reference=int(starts[0])), {}
     else:
-        label = partial(labelled, job, steps=steps, starts=starts)
+        label = partial(labelled_result, job, steps=steps, starts=starts)
         details = {"start": f"the grid at {len(starts)} times, for {count} steps each"}
     outcome = execute(job, runs, label)
 

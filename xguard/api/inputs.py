@@ -57,8 +57,9 @@ def open_record(
     gridded = Gridded(ds, forcing=varying)
     grid = gridded.placement.wrapping(periodic or ())
     forced = forcing_of(gridded, varying, [as_dataset(ds)])
-    record = GriddedRecord(gridded, grid, gridded.steps, forced, steps_of_lag(lag, gridded, forced))
-    return record, record.layout(bounds, static)
+    every = steps_of_lag(lag, gridded, forced)
+    record = GriddedRecord(gridded, grid, gridded.steps, forced, every, bounds)
+    return record, record.layout(static)
 
 
 def with_forcing(

@@ -11,7 +11,7 @@ from xguard.observations.feedback import bias_table_of
 from xguard.observations.ingest import ingest
 from xguard.observations.io.provider_flags import GoodFlags
 from xguard.observations.io.sources import Source
-from xguard.observations.preprocessing import ObservationSettings, compare_with_grid
+from xguard.observations.preprocessing import ObservationSettings, beside_the_grid, with_estimates
 from xguard.observations.quantities import Operators
 from xguard.observations.window import AssimilationWindow
 from xguard.transform import StateTransform
@@ -39,9 +39,9 @@ def learn_bias(
     used = given or default_model(gridded, gridded.steps, forcing)
     transform = StateTransform(gridded, used, forcing)
     overlap = AssimilationWindow(gridded.steps[:0], gridded.steps)
-    table, skill, stations = compare_with_grid(
-        table, transform, overlap, ObservationSettings(qc=qc)
-    )
+    settings = ObservationSettings(qc=qc)
+    table = beside_the_grid(table, transform, overlap, settings)
+    table, skill, stations = with_estimates(table, transform, settings)
     if stations.biases.sites.empty:
         raise ValueError(
             f"No station has {FEWEST_FOR_STATION} reports at times and places that the record "

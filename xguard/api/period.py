@@ -1,22 +1,121 @@
 """The steps that a call returns, or starts from."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from xguard.execution.options import MOST_STEPS
+from xguard.grid.calendars import DAY
 from xguard.grid.clock import Clock
 from xguard.grid.gridded import Gridded
 from xguard.grid.signature import SEASON_MARGIN, Signature
 from xguard.observations.window import consecutive
 
-LONGEST_PERIOD = 10**7
+# A few reports are strays if the gap to the others is this many times their usual spacing, and so
+# many days or, without dates, steps.
+STRAY_SPACINGS, STRAY_DAYS, STRAY_STEPS = 30, 250, 1000
+# Without time=, a cycle crosses a pause of this many steps or this many days, whichever is longer,
+# but none that is as long as a mistyped year.
+PAUSE_STEPS, PAUSE_DAYS = 60, 45
 
 
-def analysis_steps(time: Any, clock: Clock, labelled: np.ndarray, done: int | None) -> np.ndarray:
-    """Return the period of an analysis, whose restart, if any, has had the steps up to `done`."""
-    if done is None:
-        return requested_steps(time, clock, labelled)
-    return steps_after(done, time, clock, labelled)
+@dataclass(frozen=True)
+class Period:
+    """The `steps` of an analysis. `labelled` are those that the observations call for.
+
+    `strays` were left out for lying far from all others. If the period is `open`, it ends where
+    the observations do.
+    """
+
+    steps: np.ndarray
+    labelled: np.ndarray
+    strays: np.ndarray
+    open: bool
+
+    @classmethod
+    def of(
+        cls,
+        time: Any,
+        clock: Clock,
+        labelled: np.ndarray,
+        observed: np.ndarray,
+        *,
+        cycle: bool,
+        done: int | None,
+    ) -> "Period":
+        """Read `time`, given the step of each value `observed`.
+
+        The restart of a `cycle`, if there is one yet, has had the steps up to `done`.
+        """
+        span = time if isinstance(time, slice) else slice(time, time)
+        counts = pd.Series(observed).value_counts().reindex(labelled, fill_value=0)
+        kept = _without_strays(counts if done is None else counts[counts.index > done], clock)
+        kept = _up_to_the_last_full_step(kept) if cycle and span.stop is None else kept
+        wanted = kept.index.to_numpy(int)
+        if done is None:
+            steps = requested_steps(time, clock, wanted)
+        else:
+            steps = _steps_after(
+                done, span, clock, wanted, repeated=len(labelled) > len(wanted) == 0
+            )
+        outside = np.setdiff1d(labelled, steps)
+        open_ends = (span.start is None and done is None) & (outside < steps[0])
+        open_ends |= (span.stop is None) & (outside > steps[-1])
+        return cls(steps, wanted, outside[open_ends], span.stop is None)
+
+    def summary(self, clock: Clock) -> dict[str, str]:
+        if not len(self.strays):
+            return {}
+        dates = ", ".join(map(clock.text, self.strays[:3])) + ", ..." * (len(self.strays) > 3)
+        return {"period": f"not stretched to the few rows at {dates}; time= would take them in"}
+
+
+def _without_strays(counts: pd.Series, clock: Clock) -> pd.Series:
+    """Drop, from the `counts` of values by step, a few rows far before or after all the others."""
+    gaps = np.diff(counts.index)
+    spacing = np.median(np.sort(gaps)[: max(0, len(gaps) - 2)]) if len(gaps) > 2 else 1
+    least = STRAY_DAYS * DAY / clock.step if clock.calendar else STRAY_STEPS
+    group = np.cumsum([0, *(gaps > max(STRAY_SPACINGS * spacing, least))])[: len(counts)]
+    if not group.any():
+        return counts
+    totals = counts.groupby(group).sum()
+    main = counts[group == totals.idxmax()]
+    few = (totals < main[main > 0].median() / 2) | ((totals <= 2) & (5 * totals <= totals.max()))
+    real = np.flatnonzero(~few)
+    return counts[(group >= real[0]) & (group <= real[-1])] if len(real) else counts
+
+
+def _up_to_the_last_full_step(counts: pd.Series) -> pd.Series:
+    """Drop the last steps while they have far fewer values than those before, as if yet to come."""
+    usual = counts.where(counts > 0).expanding().quantile(0.25, interpolation="higher").shift()
+    full = np.flatnonzero((counts > 0) & ~(counts < usual / 2))
+    return counts.iloc[: full[-1] + 1] if len(full) else counts
+
+
+def _steps_after(
+    done: int, span: slice, clock: Clock, labelled: np.ndarray, *, repeated: bool
+) -> np.ndarray:
+    """Return the period that follows `done`. If `repeated`, all observations came before that."""
+    ends = np.array([done + 1, labelled.max(initial=done + 1)])
+    steps = requested_steps(span, clock, ends)
+    if steps[0] <= done or (span.stop is None and repeated):
+        what = "time= begins" if steps[0] <= done else "the observations end"
+        raise ValueError(
+            f"The restart file has come to {clock.text(done)}, and {what} no later. Give later "
+            "observations, or a later time= for a forecast. To repeat a step, use an earlier copy "
+            "of the file."
+        )
+    day, pauses = DAY / clock.step, np.diff([steps[0] - 1, *labelled[labelled >= steps[0]]])
+    longest = min(max(PAUSE_STEPS, PAUSE_DAYS * day), max(3, STRAY_DAYS * day))
+    if clock.calendar and span.stop is None and pauses.max(initial=0) > longest:
+        raise ValueError(
+            f"The restart file has come to {clock.text(done)}, and the observations run to "
+            f"{clock.text(steps[-1])}, after a gap of {pauses.max()} steps. Check their dates. If "
+            "they are right, give the period in time=."
+        )
+    return steps
 
 
 def requested_steps(time: Any, clock: Clock, labelled: np.ndarray) -> np.ndarray:
@@ -28,11 +127,11 @@ def requested_steps(time: Any, clock: Clock, labelled: np.ndarray) -> np.ndarray
         raise ValueError("No usable observation: none has a time. Give time= for a forecast.")
     first = labelled[0] if span.start is None else clock.span(span.start)[0]
     last = labelled[-1] if span.stop is None else clock.span(span.stop)[1]
-    if not 0 <= last - first < LONGEST_PERIOD:
+    if not 0 <= last - first < MOST_STEPS:
         raise ValueError(
             f"The period from {clock.text(first)} to {clock.text(last)} holds "
             f"{max(0, last - first + 1)} of the grid's steps. Give time= as a slice from an "
-            f"earlier to a later time, with under {LONGEST_PERIOD} steps."
+            f"earlier to a later time, with under {MOST_STEPS} steps."
         )
     return np.arange(first, last + 1)
 
@@ -65,28 +164,20 @@ def start_steps(start: Any, gridded: Gridded) -> np.ndarray:
     return chosen
 
 
-def steps_after(done: int, time: Any, clock: Clock, labelled: np.ndarray) -> np.ndarray:
-    """Return the period of a call whose restart has had the steps up to `done`."""
-    last = labelled[-1] if len(labelled) else done + 1
-    steps = requested_steps(time, clock, np.array([done + 1, max(last, done + 1)]))
-    open_end = time is None or (isinstance(time, slice) and time.stop is None)
-    if steps[0] <= done or (open_end and last <= done):
-        what = "time= begins" if steps[0] <= done else "the observations end"
-        raise ValueError(
-            f"The restart file has come to {clock.text(done)}, and {what} no later. Give later "
-            "observations, or a later time= for a forecast. To repeat a step, use an earlier copy "
-            "of the file."
-        )
-    return steps
-
-
 def in_known_seasons(
-    steps: np.ndarray, labelled: np.ndarray, signature: Signature, clock: Clock
+    steps: np.ndarray, labelled: np.ndarray, signature: Signature, clock: Clock, *, asked: bool
 ) -> np.ndarray:
-    """Keep the `steps` in the model's seasons, stretched a little to take in `labelled` ones."""
-    distance = signature.days_from_known(clock, steps)
-    kept = []
-    for stretch in consecutive(steps[distance <= SEASON_MARGIN]):
+    """Keep the `steps` in the model's seasons, stretched a little to take in `labelled` ones.
+
+    A period that was `asked` for is cut only if it spans several seasons, and keeps its ends.
+    """
+    distance, kept = signature.days_from_known(clock, steps), []
+    stretches = consecutive(steps[distance <= SEASON_MARGIN])
+    if asked and len(stretches) < 2:
+        signature.require_known_season(clock, steps)
+        return steps
+    labelled = np.union1d(labelled, steps[[0, -1]]) if asked else labelled
+    for stretch in stretches:
         wanted = stretch[(distance[stretch - steps[0]] == 0) | np.isin(stretch, labelled)]
         if len(wanted):
             kept.append(np.arange(wanted[0], wanted[-1] + 1))

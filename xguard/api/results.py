@@ -17,7 +17,7 @@ from xguard.summary import announce
 from xguard.version import __version__
 
 
-def labelled(
+def labelled_result(
     job: Job, samples: Any, steps: np.ndarray, starts: np.ndarray | None = None, **labels: Any
 ) -> xr.Dataset:
     """Label `samples`, as hindcasts if they have `starts`. `labels` go to `label_ensemble`."""
@@ -88,4 +88,5 @@ def _described_start(origin: InitialCondition, run: Run, clock: Clock) -> str:
         return "the prior"
     last = max([run.steps[0] - 1, *run.known_steps[run.known_steps < run.first]])
     gap = f", then {run.first - last - 1} steps of forecast" if last < run.first - 1 else ""
-    return f"the grid up to {clock.text(last)}{gap}"
+    drawn = " (too few whole frames, so the rest of the history is drawn)" if origin.cold else ""
+    return f"the grid up to {clock.text(last)}{drawn}{gap}"

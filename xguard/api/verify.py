@@ -26,7 +26,7 @@ def verify(
     thresholds: Thresholds | Mapping[Hashable, Thresholds] | None = None,
     interval: float = 0.9,
     error: Error = None,
-    bias: BiasTable | None = "station",
+    bias: BiasTable | None = None,
     match: Mapping[Hashable, Hashable] | None = None,
     good_flags: GoodFlags = None,
     qc: bool = True,
@@ -44,8 +44,8 @@ def verify(
         thresholds: For Brier scores; a mapping by name where there are several variables.
         interval: The probability of the central interval whose coverage is scored.
         error: The reference's standard deviation. By default its own or that in `bias`, else zero.
-        bias: By default, a station with 30 or more times is relieved of its mean departure from the
-            ensemble. None trusts the stations. Best is a table from `learn_bias`, or its path.
+        bias: A table of the stations' own biases from `learn_bias`, or its path. By default the
+            stations are trusted. No correction is ever learned from the ensemble.
         model: Gives the climate and the period of training. By default the ensemble's own.
     """
     scored, regions = ScoredEnsemble(ensemble, model), regions_in(by)

@@ -63,9 +63,9 @@ def tune(
     unscored = adaptive.localisation is None or (exact and adaptive.blend is None)
     if not (unscored or updates < 4 or updates % TUNE_EVERY == 0):
         return adaptive
-    turn, judged = updates + updates // TUNE_EVERY, torch.ones_like(forecast[0, 0])
+    turn, inside = updates + updates // TUNE_EVERY, torch.ones_like(forecast[0, 0])
     if len(likelihood) > MOST_OBSERVED:
-        near, judged = _district(likelihood, geometry, turn)
+        near, inside = _district(likelihood, geometry, turn)
         likelihood = likelihood.where(near)
         noise = ProjectedCovariance(noise.likelihood.where(near), noise.covariance)
     held = torch.arange(len(forecast), device=forecast.device) % 4 == turn % 4
@@ -75,14 +75,14 @@ def tune(
     innovations = torch.cat([signals, noise.errors(normal)[held]])
 
     def truth(frame: Tensor) -> Tensor:
-        return torch.cat([frame[held] - frame[~held].mean(0), 0 * frame[held]]) * judged
+        return torch.cat([frame[held] - frame[~held].mean(0), 0 * frame[held]]) * inside
 
     def estimates(frames: Sequence[Tensor], tiling: Tiling, share: float = 1.0) -> list[Tensor]:
         gain = Gain.of(likelihood, rest, noise, tiling, exact, share)
         changes = gain.increments(
             solve(gain.terms, innovations), [frame[~held] for frame in frames]
         )
-        return [change * judged for change in changes]
+        return [change * inside for change in changes]
 
     target = truth(forecast[:, 0])
 

@@ -3,7 +3,7 @@
 import xarray as xr
 
 from xguard.arguments import listed
-from xguard.files import is_url, retrieve
+from xguard.cache import is_url, retrieve
 
 SAMPLES = {
     "ahccd": (

@@ -8,8 +8,8 @@ import ctypes
 import os
 import platform
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 TRIM, MMAP = -1, -3  # These are the parameters of mallopt.
 # Unless it is told others, glibc reaches at most these by itself.
@@ -18,25 +18,45 @@ WORKING = {TRIM: 2**28, MMAP: 2**25}
 VARIABLES = {TRIM: "MALLOC_TRIM_THRESHOLD_", MMAP: "MALLOC_MMAP_THRESHOLD_"}
 
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_lock, _users = threading.Lock(), 0
 
 
+def shared_by_threads(
+    setting: Callable[[], AbstractContextManager[None]],
+) -> Callable[[], AbstractContextManager[None]]:
+    """Have a process-wide `setting` hold from when its first user enters until the last leaves."""
+    lock, active, users = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def shared() -> Iterator[None]:
+        nonlocal users
+        with lock:
+            if not users:
+                active.enter_context(setting())
+            users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users -= 1
+                if not users:
+                    active.close()
+
+    return shared
+
+
+@shared_by_threads
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    _count(+1)
+    _configure(WORKING)
     try:
         yield
     finally:
-        _count(-1)
+        _configure(_at_rest())
 
 
-def _count(change: int) -> None:
-    global _users
-    with _lock:
-        _users += change
-        if _glibc is None:
-            return
-        for parameter, size in (WORKING if _users else _at_rest()).items():
+def _configure(sizes: dict[int, int]) -> None:
+    for parameter, size in sizes.items():
+        if _glibc is not None:
             _glibc.mallopt(parameter, size)
 
 

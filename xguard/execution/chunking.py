@@ -8,6 +8,7 @@ import numpy as np
 from dask.array.core import normalize_chunks
 
 from xguard.assimilation.method import Method
+from xguard.execution.options import MOST_TASKS
 from xguard.execution.plan import Segment
 
 BLOCK_VALUES = 2**24  # One task's result has about this many values, unless the caller chooses.
@@ -52,7 +53,14 @@ class Chunking:
         rows = edges[1] * max(map(len, batches))
         usual = int(np.clip(longest // BLOCKS, *BLOCK_FRAMES))
         frames = chunks.get("time", min(usual, max(1, BLOCK_VALUES // (rows * size))))
-        return cls(list(member_chunks), edges, batches, longest if frames == -1 else frames)
+        frames = longest if frames == -1 else frames
+        steps = sum(len(run.steps) for _, run in trajectories[0])
+        if (tasks := len(member_chunks) * len(batches) * -(-steps // frames)) > MOST_TASKS:
+            raise ValueError(
+                f"This takes {tasks:,} tasks, and a call may have {MOST_TASKS:,}. Give larger "
+                "chunks=, fewer members, or a shorter period."
+            )
+        return cls(list(member_chunks), edges, batches, frames)
 
     @property
     def members(self) -> list[slice]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from xguard.assimilation.propagation import MeanForecast, MemberExecutor
-from xguard.execution.devices import CPU, Weights, describe_device, sampling_on
+from xguard.execution.devices import CPU, Turn, Weights, describe_device, sampling_on
 from xguard.priors.base import Prior
 
 # Work is sent if it takes this many seconds. Sending it takes about a fifth of that.
@@ -31,11 +31,11 @@ class ClusterExecutor(MemberExecutor):
     are the analyses that run side by side, and work is sent only if it takes long enough.
     """
 
-    def __init__(self, weights: Weights, device: str | None, size: int | None, rivals: int) -> None:
+    def __init__(self, weights: Weights, turn: Turn, size: int | None, rivals: int) -> None:
         from distributed import get_client
 
         super().__init__()
-        self.weights, self.device, self.size = weights, device, size
+        self.weights, self.turn, self.size = weights, turn, size
         self.client, here = get_client(), current_worker().address
         threads = self.client.nthreads()
         self.others = [name for name, count in threads.items() if name != here or count > 1]
@@ -64,17 +64,20 @@ class ClusterExecutor(MemberExecutor):
         from distributed import worker_client
 
         # The weights stay on this worker, and each helper fetches them.
-        if self.weights.scattered is None:
-            self.weights.scattered = self.client.scatter(self.weights, hash=False)
+        # Scattered weights would be lost with their worker. A task's result can be made again.
+        weights = self.weights
+        if weights.future is None:
+            key = f"xguard-weights-{weights.__dask_tokenize__()}"
+            weights.future = self.client.submit(_same, weights, key=key)
         own, *rest = work.batches(size)
         placing = {"workers": self.others, "allow_other_workers": True, "pure": False}
         futures = [
-            self.client.submit(_help, self.weights.scattered, self.device, _Whole(part), **placing)
+            self.client.submit(_help, weights.future, self.turn.request, _Whole(part), **placing)
             for part in rest
         ]
         frames = super().__call__(prior, own)
-        # This frees the task's thread, so that waiting cannot deadlock.
-        with worker_client() as client:
+        # Waiting holds neither the turn nor the worker's thread, since a helper may need both.
+        with self.turn.given_up(), worker_client() as client:
             results = client.gather(futures)
         self.places.update(place for _, place in results)
         return torch.cat([frames, *(part.to(frames.device) for part, _ in results)])
@@ -87,8 +90,12 @@ class _Whole:
         self.work = work.to(CPU)
 
 
+def _same(weights: Weights) -> Weights:
+    return weights
+
+
 def _help(weights: Weights, request: str | None, share: _Whole) -> tuple[Tensor, str]:
-    # A helper does not wait for a turn, since the task that waits for it may have that turn.
-    with sampling_on(request, rough=weights.prior.tolerates_tf32) as device:
+    turn = Turn(request, share.work.history[:, -1].numel())
+    with sampling_on(turn, rough=weights.prior.tolerates_tf32) as device:
         frames = MemberExecutor()(weights.on(device), share.work.to(device))
         return frames.cpu(), describe_device(device, current_worker())

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from xguard.execution.allocator import reusing_memory
+from xguard.execution.allocator import reusing_memory, shared_by_threads
 from xguard.priors.base import Prior
 from xguard.priors.storage import digest
 
@@ -38,40 +38,53 @@ def choose_device(request: str | None) -> torch.device:
     return device
 
 
-@contextmanager
-def sampling_on(
-    request: str | None, values: int | None = None, *, rough: bool = False
-) -> Iterator[torch.device]:
-    """Set up a task whose frames hold so many `values`, or a helper, which waits for no turn.
+class Turn:
+    """A task's turn on the device that it `request`s, for frames that hold so many `values`.
 
-    Tasks take turns where torch has several threads, or where they share one card.
+    Tasks of one process take turns where torch has several threads, or where they share a card.
     """
-    device = choose_device(request)
-    with ExitStack() as stack:
-        if values is not None:
-            stack.enter_context(_turn(device, values))
-        with (
-            reusing_memory(),
-            precision(device, rough=rough),
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):
-            yield device
+
+    def __init__(self, request: str | None, values: int) -> None:
+        self.request, self.device, self.values = request, choose_device(request), values
+        self._threads: int | None = None  # While the lock is held, this is the count to restore.
+
+    def __enter__(self) -> None:
+        # The lock comes first, since a new thread inherits the count that another task has set.
+        _all_cores.acquire()
+        threads = torch.get_num_threads()
+        if threads == 1 and self.device.type == "cpu":
+            _all_cores.release()
+        else:
+            self._threads = threads
+            torch.set_num_threads(1 if self.values < WORTH_THREADS else _share_of(threads))
+
+    def __exit__(self, *_: object) -> None:
+        if self._threads is not None:
+            torch.set_num_threads(self._threads)
+            self._threads = None
+            _all_cores.release()
+
+    @contextmanager
+    def given_up(self) -> Iterator[None]:
+        """Let others have the device while this task waits, perhaps for one of them."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
 
 
 @contextmanager
-def _turn(device: torch.device, values: int) -> Iterator[None]:
-    # The lock comes first, since a new thread inherits the count that another task has set.
-    with _all_cores:
-        threads = torch.get_num_threads()
-        if threads > 1 or device.type != "cpu":
-            torch.set_num_threads(1 if values < WORTH_THREADS else _share_of(threads))
-            try:
-                yield
-            finally:
-                torch.set_num_threads(threads)
-            return
-    yield
+def sampling_on(turn: Turn, *, rough: bool = False) -> Iterator[torch.device]:
+    """Take the `turn`, and set torch up for sampling. See `precision` for `rough`."""
+    with (
+        turn,
+        reusing_memory(),
+        precision(turn.device, rough=rough),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield turn.device
 
 
 def _share_of(threads: int) -> int:
@@ -88,10 +101,25 @@ def describe_device(device: torch.device, worker: Any) -> str:
 
 
 def precision(device: torch.device, *, rough: bool = False) -> AbstractContextManager[object]:
-    """Let `rough` convolutions on CUDA use TF32, whose three digits a precise model cannot bear."""
-    if device.type != "cuda":
-        return nullcontext()
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=rough)
+    """Keep TF32 out of convolutions on CUDA, unless they may be `rough`, to three digits."""
+    return _without_tf32() if device.type == "cuda" and not rough else nullcontext()
+
+
+@shared_by_threads
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    # torch cannot unset a setting that it first inherited, so the broader one is tried first.
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as restoring:
+        for setting in (cudnn, cudnn.conv):
+            if cudnn.conv.fp32_precision == "tf32":
+                before = setting.fp32_precision
+                inherited = setting is cudnn and before == torch.backends.fp32_precision  # type: ignore[attr-defined]
+                restoring.callback(
+                    setattr, setting, "fp32_precision", "none" if inherited else before
+                )
+                setting.fp32_precision = "ieee"
+        yield
 
 
 class Weights:
@@ -99,7 +127,7 @@ class Weights:
 
     def __init__(self, prior: Prior, token: str) -> None:
         self.prior, self.token = prior, token
-        self.scattered: Any = None  # This is a future for it, on which helpers depend.
+        self.future: Any = None  # On a cluster, helpers depend on this.
         self._copies: dict[torch.device, Prior] = {}
 
     def on(self, device: torch.device) -> Prior:

@@ -9,6 +9,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import torch
 import xarray as xr
 
 from xguard.assimilation.method import Method
@@ -17,11 +18,13 @@ from xguard.assimilation.state import State
 from xguard.execution.chunking import Chunking
 from xguard.execution.devices import Weights
 from xguard.execution.graph import Graph, ensemble_graph
+from xguard.execution.history import keep_history
 from xguard.execution.options import Options
 from xguard.execution.plan import Segment, SharedInputs
 from xguard.execution.progress import compute_with_progress, current_client
 from xguard.execution.store import Store, inputs_of
 from xguard.execution.zarr_writer import ZarrWriter
+from xguard.files import locked
 from xguard.grid.output import field_of
 from xguard.observations.quantities import Quantity
 from xguard.priors.follmer import SDE
@@ -86,6 +89,7 @@ def execute(
     chunking = Chunking.of(job.method, runs, len(options.members), gridded.size, chunks, workers)
     shared = SharedInputs(
         job.transform.climatology,
+        job.transform.range_check(),
         np.diff(gridded.clock.phase(np.arange(2)), axis=0) % 1,
         options.seed,
         options.device,
@@ -100,16 +104,45 @@ def execute(
     streams = [[stream_key(name, member) for member in options.members] for name in labels]
     build = partial(ensemble_graph, job.weights, job.method, shared, runs, streams, list(threads))
     if options.store:
-        return _stored(job, options.store, runs, shared, chunking, build, label)
+        with locked(options.store.path):
+            return _stored(job, options.store, runs, shared, chunking, build, label)
     graph = build(chunking)
     if options.lazy:
         together = {1: chunks["trajectory"]} if "trajectory" in chunks else {}
         return Outcome(label(graph.samples.rechunk(together)), ran=False)
-    last = [chain[-1] for chain in graph.states] if options.keeps_state else []
+    last = _last_states(job, runs, graph)
     samples, last, diagnostics, receipts = compute_with_progress(
         graph.receipts, graph.samples, last, _diagnostics(graph)
     )
-    return Outcome(label(samples), samples, last, _joined(diagnostics), _devices(receipts))
+    result = _with_history(label(samples), job, runs, chunking, last)
+    return Outcome(result, samples, last, _joined(diagnostics), _devices(receipts))
+
+
+def _is_short(job: Job, runs: Runs) -> bool:
+    """Return whether the result has too few frames to continue from. Hindcasts never count."""
+    run, transform = runs[0][-1][1], job.transform
+    plain = job.method.sequential and len(runs) == len(transform.gridded.trajectories)
+    return plain and run.steps[-1] + 1 - run.first < transform.model.prior.order
+
+
+def _last_states(job: Job, runs: Runs, graph: Graph) -> list[Any]:
+    wanted = job.options.keeps_state or _is_short(job, runs)
+    return [chain[-1] for chain in graph.states] if wanted else []
+
+
+def _with_history(
+    result: xr.Dataset, job: Job, runs: Runs, chunking: Chunking, states: Sequence[State]
+) -> xr.Dataset:
+    if not _is_short(job, runs):
+        return result
+    chains, order = iter(states), job.transform.model.prior.order
+    batches = [
+        torch.cat([next(chains).history[:, -order:] for _ in chunking.members]).unflatten(
+            0, (-1, len(batch))
+        )
+        for batch in chunking.batches
+    ]
+    return keep_history(result, torch.cat(batches, 1), job.transform, int(runs[0][-1][1].steps[-1]))
 
 
 def _diagnostics(graph: Graph) -> list[Any]:
@@ -172,9 +205,9 @@ def _stored(
         skeleton[name].encoding["chunks"] = sizes + fields[name].shape
     store.begin(skeleton, names, identity)
     graph = build(chunking, ZarrWriter(store.unfinished, store.progress, fields, cases))
-    _, diagnostics, receipts = compute_with_progress(graph.receipts, None, _diagnostics(graph))
+    wanted = _last_states(job, runs, graph), _diagnostics(graph)
+    _, last, diagnostics, receipts = compute_with_progress(graph.receipts, None, *wanted)
     store.finish()
     details = {"store": f"{store.path}{', resumed' * repeated}", **_devices(receipts)}
-    return Outcome(
-        store.reopened(skeleton, names), diagnostics=_joined(diagnostics), details=details
-    )
+    result = _with_history(store.reopened(skeleton, names), job, runs, chunking, last)
+    return Outcome(result, diagnostics=_joined(diagnostics), details=details)

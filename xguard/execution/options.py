@@ -10,13 +10,15 @@ import numpy as np
 import psutil
 from dask.utils import format_bytes
 
-from xguard.arguments import chosen_seed, whole_number
+from xguard.arguments import chosen_seed, refuse, whole_number
 from xguard.execution.devices import check_device
 from xguard.execution.store import Store
 from xguard.grid.gridded import Gridded
 
 Chunks: TypeAlias = Mapping[Hashable, int] | int | str | None
 DEFAULT_MEMBERS = 32
+# Past these limits, even planning a lazy result takes minutes.
+MOST_MEMBERS, MOST_STEPS, MOST_TASKS = 10**5, 10**6, 10**5
 COPIES = 2  # A result is held this many times while its blocks are joined.
 WORKING_FRAMES = 24  # An analysis holds about this many frames for each member.
 CHUNK_BYTES = 2**28
@@ -58,6 +60,8 @@ class Options:
         check_device(device)
         labels = gridded.members
         count = None if members is None else whole_number("members", members, 1)
+        if (count or 0) > MOST_MEMBERS:
+            refuse("members", members, f"at most {MOST_MEMBERS:,}, and make more with other seeds")
         if labels is None:
             labels = np.arange(count or DEFAULT_MEMBERS)
         elif count not in (None, len(labels)):
@@ -122,6 +126,8 @@ def require_room(gridded: Gridded, options: Options, steps: int, *, coupled: boo
     frame, limit = gridded.size * gridded.dtype.itemsize, memory_limit()
     result = members * len(gridded.trajectories) * steps * frame
     working = coupled * WORKING_FRAMES * members * gridded.size * 4
+    if options.store:
+        options.store.require_room(result)
     if not options.in_memory or COPIES * result + working <= limit:
         return
     if working > limit:

@@ -8,10 +8,11 @@ import numpy as np
 
 from xguard.assimilation.propagation import of_rows
 from xguard.assimilation.state import AdaptiveState
-from xguard.observations.background_error import BackgroundError
+from xguard.observations.background_error import BackgroundError, Backgrounds
 from xguard.observations.likelihood_series import LikelihoodSeries
 from xguard.observations.quantities import Quantity
 from xguard.priors.climatology import Climatology
+from xguard.transform import RangeCheck
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Run:
     """Consecutive `steps` of one trajectory; those before `first` only bridge a gap.
 
     `known` (1 or members, len(known_steps), state), which may be a dask array, holds values on
-    the grid. From `first` on they are a `background`, if that is given.
+    the grid. From `first` on they may be a background, with the error in `backgrounds`.
     """
 
     steps: np.ndarray
@@ -57,7 +58,12 @@ class Run:
     known_steps: np.ndarray
     known: Any
     likelihoods: LikelihoodSeries | None = None
-    background: BackgroundError | None = None
+    backgrounds: Backgrounds = field(default_factory=dict)
+
+    def background_at(self, step: int) -> BackgroundError | None:
+        """Return the error of the values that are known at `step`, or None if they are exact."""
+        begun = [first for first in self.backgrounds if first <= step]
+        return self.backgrounds[max(begun)] if begun and step >= self.first else None
 
     @staticmethod
     def together(runs: Sequence["Run"]) -> "Run":
@@ -104,6 +110,7 @@ class SharedInputs:
     """
 
     climatology: Climatology
+    range_check: RangeCheck
     pace: np.ndarray  # The phase moves this far in a step.
     seed: int
     device: str | None

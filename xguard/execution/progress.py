@@ -1,5 +1,6 @@
 """Progress bars. The environment variable TQDM_DISABLE=1 hides them."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +14,13 @@ from dask.base import get_scheduler
 from tqdm import tqdm
 from tqdm.dask import TqdmCallback
 
+from xguard.summary import logger
+
 
 def _style() -> dict[str, Any]:
     watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return {
+    silenced = {} if logger.isEnabledFor(logging.INFO) else {"disable": True}
+    return silenced | {
         "bar_format": "{desc} {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}",
         "leave": False,
         "delay": 1,

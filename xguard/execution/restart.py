@@ -1,8 +1,11 @@
 """The NetCDF file through which one call of `assimilate` continues another."""
 
+import os
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -14,7 +17,7 @@ from xguard.assimilation.state import AdaptiveState, State
 from xguard.execution.job import Job
 from xguard.execution.options import Chunks, Options
 from xguard.execution.plan import InitialCondition
-from xguard.files import replacing
+from xguard.files import locked, replacing
 from xguard.grid.clock import STEP_TOLERANCE
 from xguard.grid.gridded import Gridded
 from xguard.grid.output import label_ensemble
@@ -27,10 +30,11 @@ from xguard.observations.window import AssimilationWindow
 from xguard.priors.base import Prior
 from xguard.transform import StateTransform
 
-VERSION = 1
+VERSION = 2
 MARK = "xguard_restart_version"
 SHARED = ("root", "persistence", "cycle")
-KEPT_ATTRIBUTES = ("units", "standard_name", "axis", "positive")
+SUMS = ("departures", "period_departures", "anomalies")
+KEPT_ATTRIBUTES = ("units", "units_metadata", "standard_name", "axis", "positive")
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Restart:
     last: int
     adaptive: list[AdaptiveState]
     stations: StationStatistics
+    early: xr.Dataset | None  # These reports came before their step; see `early_reports`.
 
     @property
     def seed(self) -> int:
@@ -82,6 +87,40 @@ class Restart:
         return InitialCondition(states, cold=False, adaptive=adaptive)
 
 
+class RestartFile:
+    """The `path` of a restart, held against other jobs and replaced only when all has gone well.
+
+    It may be entered again, by a caller that must first put the result somewhere safe.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path, self._depth, self._stack = Path(path).expanduser(), 0, ExitStack()
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __enter__(self) -> Self:
+        if not self._depth:
+            self._stack.enter_context(locked(self.path))
+        self._depth += 1
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._stack.__exit__(*error)
+
+    def draft(self) -> Path:
+        """Return a path to write to, which takes the restart's place on the last exit."""
+        return self._stack.enter_context(replacing(self.path))
+
+
+def holding(restart: str | os.PathLike[str] | None) -> AbstractContextManager[RestartFile | None]:
+    if restart is None:
+        return nullcontext()
+    return restart if isinstance(restart, RestartFile) else RestartFile(restart)
+
+
 def cycling(
     options: Options,
     earlier: Restart | None,
@@ -108,7 +147,6 @@ def cycling(
 def read_restart(path: Path, gridded: Gridded, model: Model | None) -> Restart | None:
     """Read the restart at `path`, or return None if there is no file yet."""
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
         return None
     groups = _groups(path)
     try:
@@ -123,17 +161,18 @@ def read_restart(path: Path, gridded: Gridded, model: Model | None) -> Restart |
     adaptive = [
         AdaptiveState.from_arrays({str(k): v.values for k, v in f.items()}) for f in filters
     ]
-    departures, anomalies = (
-        SufficientStatistics(_sites(sums), sums["taught"].values, sums["products"].values)
-        for sums in (groups["/departures"], groups["/anomalies"])
-    )
+    # Version 1 summed the departures inside its periods with the others, and kept no early report.
+    groups.setdefault("/period_departures", groups["/departures"].isel(site=slice(0)))
+    sums = [
+        SufficientStatistics(_sites(own), own["taught"].values, own["products"].values)
+        for own in (groups[f"/{name}"] for name in SUMS)
+    ]
     shared = groups["/shared_errors"]
-    stations = StationStatistics(
-        departures,
-        anomalies,
-        RepresentativenessError(_sites(shared), *(shared[name].values for name in SHARED)),
-    )
-    return Restart(path, frames, last, adaptive, stations)
+    errors = RepresentativenessError(_sites(shared), *(shared[name].values for name in SHARED))
+    stations = StationStatistics(sums[0], sums[1], sums[2], errors)
+    early = groups.get("/early_reports")
+    early = None if early is None else early.assign(step=early["step"] + last)
+    return Restart(path, frames, last, adaptive, stations, early)
 
 
 def _groups(path: Path) -> dict[str, xr.Dataset]:
@@ -192,28 +231,29 @@ def _sites(group: xr.Dataset) -> pd.DataFrame:
 
 
 def write_restart(
-    path: Path, job: Job, states: Sequence[State], last: int, stations: StationStatistics
+    file: RestartFile,
+    job: Job,
+    states: Sequence[State],
+    last: int,
+    stations: StationStatistics,
+    early: xr.Dataset | None,
 ) -> None:
+    errors = stations.representativeness
     groups = {
         "/": _latest_frames(job, states, last),
-        "/shared_errors": _table(
-            stations.representativeness.sites,
-            **{name: getattr(stations.representativeness, name) for name in SHARED},
-        ),
+        "/shared_errors": _table(errors.sites, **{name: getattr(errors, name) for name in SHARED}),
     }
-    for name, statistics in (
-        ("/departures", stations.departures),
-        ("/anomalies", stations.anomalies),
-    ):
-        groups[name] = _table(
-            statistics.sites, taught=statistics.span, products=statistics.products
-        )
+    for name in SUMS:
+        sums = getattr(stations, name)
+        groups[f"/{name}"] = _table(sums.sites, taught=sums.span, products=sums.products)
     for i, state in enumerate(states):
         arrays = state.adaptive.to_arrays().items()
         groups[f"/filter_{i}"] = xr.Dataset({k: (_dims(k, v.ndim), v) for k, v in arrays})
-    with replacing(path) as draft:
-        for name, group in groups.items():
-            group.to_netcdf(draft, "w" if name == "/" else "a", group=name, engine="netcdf4")
+    if early is not None:
+        groups["/early_reports"] = early.assign(step=early["step"] - last)
+    draft = file.draft()
+    for name, group in groups.items():
+        group.to_netcdf(draft, "w" if name == "/" else "a", group=name, engine="netcdf4")
 
 
 def _latest_frames(job: Job, states: Sequence[State], last: int) -> xr.Dataset:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from xguard.execution.history import kept_history
 from xguard.execution.job import Job
 from xguard.execution.plan import InitialCondition, Run, Segment
 from xguard.execution.restart import Restart
 from xguard.grid.clock import Clock
-from xguard.observations.background_error import BackgroundError
+from xguard.observations.background_error import Backgrounds
 from xguard.observations.likelihood_series import LikelihoodSeries
 from xguard.observations.preprocessing import AnalysisInputs
 from xguard.observations.window import consecutive
@@ -99,7 +100,7 @@ def plan_segment(
     period: np.ndarray,
     usable: np.ndarray,
     likelihoods: LikelihoodSeries | None = None,
-    background: BackgroundError | None = None,
+    backgrounds: Backgrounds | None = None,
     resumed: tuple[InitialCondition, int] | None = None,
 ) -> Segment:
     """Plan the run over the consecutive steps of `period`, given the frames at `usable` steps.
@@ -122,7 +123,9 @@ def plan_segment(
     times, phase = gridded.clock.keys(steps)[:, None], transform.phase(steps, trajectory, period)
     held = np.arange(begin - origin.frames.shape[1], begin)
     origin = replace(origin, phase=transform.phase(held, trajectory)[None])
-    run = Run(steps, times, phase[:, None], first, known_steps, known, likelihoods, background)
+    run = Run(
+        steps, times, phase[:, None], first, known_steps, known, likelihoods, backgrounds or {}
+    )
     return origin, run
 
 
@@ -143,7 +146,7 @@ def plan_analysis(
     runs = []
     for i, likelihoods in enumerate(inputs.likelihoods):
         first = [(restart.initial_condition(i, job.transform), restart.last + 1)] if restart else []
-        given = inputs.usable, likelihoods, inputs.background
+        given = inputs.usable, likelihoods, inputs.backgrounds
         stretches = zip_longest(consecutive(steps), first)
         runs.append(
             [plan_segment(job, i, period, *given, resumed) for period, resumed in stretches]
@@ -159,6 +162,9 @@ def _start(
     context, read = job.method.context(prior), partial(gridded.states, trajectory=trajectory)
     earlier = usable[(usable < first) & (usable >= first - prior.memory - context)]
     start, nothing = Start(earlier, first, context, transform.domain), np.empty(0, int)
+    short = job.method.sequential and len(earlier) and start.latest is None
+    if short and (kept := kept_history(transform, trajectory, int(earlier[-1]))) is not None:
+        return InitialCondition(kept, cold=False), int(earlier[-1]) + 1, nothing
     if not (job.options.lazy and gridded.lazy):
         return start.find(read)
     # Any operation on a lazy result would have renamed it, so one with this name has no holes.

@@ -13,11 +13,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from dask.base import is_dask_collection, tokenize
+from dask.utils import format_bytes
 
 from xguard.arguments import listed
 from xguard.execution.plan import Segment, SharedInputs
+from xguard.files import require_apart
 
 MARK = "xguard_run"
+BEST_COMPRESSION = 4  # Samples are noisy, so only a mask makes them much smaller.
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,20 @@ class Store:
     def progress(self) -> Path:
         return self.workshop / "progress"
 
+    def require_room(self, size: int) -> None:
+        """Refuse a result of `size` bytes that no compression would fit on the store's disk."""
+        disk = shutil.disk_usage(next(folder for folder in self.path.parents if folder.exists()))
+        if size > BEST_COMPRESSION * disk.total:
+            raise OSError(
+                f"The result takes {format_bytes(size)}, and the disk of {self.path} holds "
+                f"{format_bytes(disk.total)}. Give fewer members or steps, or another store=."
+            )
+
+    def require_apart(self, *inputs: object) -> None:
+        """Refuse to replace what the call reads. Without `overwrite`, nothing is replaced."""
+        if self.overwrite and self.path.exists():
+            require_apart("store=", self.path, inputs)
+
     def earlier(self) -> dict[str, Any]:
         """Return the identity of the run that a call may be repeating."""
         return _identity(self.unfinished) or ({} if self.overwrite else _identity(self.path))
@@ -62,7 +79,9 @@ class Store:
             return True
         for path, state in ((self.path, "the result"), (self.unfinished, "the unfinished result")):
             found = _identity(path)
-            if not self.overwrite and found != identity and any(path.glob("*")):
+            # An unfinished run that has written nothing, as after a refusal, is not worth keeping.
+            valuable = any((path if path == self.path else self.progress).glob("*"))
+            if not self.overwrite and found != identity and valuable:
                 differing = [key for key in identity if found and found.get(key) != identity[key]]
                 raise FileExistsError(
                     f"{self.path} holds {state} of another run"
@@ -101,9 +120,9 @@ class Store:
 
     def reopened(self, skeleton: xr.Dataset, fields: Sequence[str]) -> xr.Dataset:
         stored = xr.open_zarr(self.path, decode_cf=False)
-        return skeleton.assign(
-            {name: skeleton[name].copy(data=stored[name].data) for name in fields}
-        )
+        result = skeleton.assign({n: skeleton[n].copy(data=stored[n].data) for n in fields})
+        result.encoding["source"] = str(self.path)
+        return result
 
 
 def _identity(path: Path) -> dict[str, Any]:
@@ -119,7 +138,7 @@ def inputs_of(runs: Sequence[Sequence[Segment]], shared: SharedInputs) -> dict[s
     """Digest all the data that decide a run."""
     segments = [segment for own in runs for segment in own]
     likelihoods = [run.likelihoods for _, run in segments if run.likelihoods]
-    backgrounds = [run.background for _, run in segments if run.background]
+    backgrounds = [error for _, run in segments for error in run.backgrounds.values() if error]
     return {
         "period": _array_digest([run.times[run.steps >= run.first] for _, run in segments]),
         "start": _array_digest([origin.frames for origin, _ in segments]),

@@ -1,6 +1,5 @@
 """One task: sample a block of steps for a chunk of members, on this worker's device."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,13 +13,12 @@ from xguard.assimilation.noise import Noise, Purpose
 from xguard.assimilation.propagation import MemberExecutor
 from xguard.assimilation.state import State, Step
 from xguard.execution.cluster import ClusterExecutor, current_worker
-from xguard.execution.devices import CPU, Weights, describe_device, sampling_on
+from xguard.execution.devices import CPU, Turn, Weights, describe_device, sampling_on
 from xguard.execution.plan import InitialCondition, Run, Segment, SharedInputs
 from xguard.priors.base import Prior
 from xguard.priors.climatology import Climatology
+from xguard.summary import logger
 from xguard.trees import to_device
-
-_log = logging.getLogger("xguard")
 
 
 def sample_block(
@@ -42,12 +40,10 @@ def sample_block(
     """
     run, members = replace(run, known=known), [key for member in keys for key in member]
     worker, executor = current_worker(), MemberExecutor()
+    turn = Turn(shared.device, len(members) * weights.prior.geometry.size)
     if worker and method.couples:
-        executor = ClusterExecutor(weights, shared.device, shared.share, shared.rivals)
-    rough = method.sequential and weights.prior.tolerates_tf32
-    with sampling_on(
-        shared.device, len(members) * weights.prior.geometry.size, rough=rough
-    ) as device:
+        executor = ClusterExecutor(weights, turn, shared.share, shared.rivals)
+    with sampling_on(turn, rough=method.sequential and weights.prior.tolerates_tf32) as device:
         prior = weights.on(device)
         sums: list[Tensor] = []
 
@@ -56,7 +52,7 @@ def sample_block(
             return Noise(shared.seed, members, device, ahead * (len(members) // len(ahead)))
 
         if isinstance(before, InitialCondition):
-            history = _first_history(prior, before, run, shared.climatology, noise_at(0))
+            history = _first_history(prior, before, run, shared, noise_at(0))
             before = State(history, adaptive=before.adaptive)
         state = before.to(device)
         for row in range(resume - run.steps[0], len(run.steps), method.stride):
@@ -79,7 +75,7 @@ def sample_block(
         rejections = (part[part[:, 3] > 0] for part in state.diagnostics)
         state = replace(state, diagnostics=tuple(part for part in rejections if len(part)))
     places = {describe_device(device, worker), *executor.places}
-    _log.info("sampled steps %d to %d on %s", resume, stop, ", ".join(sorted(places)))
+    logger.debug("sampled steps %d to %d on %s", resume, stop, ", ".join(sorted(places)))
 
     rows_out = np.flatnonzero((run.steps >= run.first) & (run.steps < stop)).tolist()
     block = np.empty((len(members), len(rows_out), prior.geometry.size), shared.dtype)
@@ -115,9 +111,10 @@ def _blown_up(run: Run, resume: int, sums: Sequence[Tensor]) -> FloatingPointErr
 
 
 def _first_history(
-    prior: Prior, origin: InitialCondition, run: Run, climatology: Climatology, noise: Noise
+    prior: Prior, origin: InitialCondition, run: Run, shared: SharedInputs, noise: Noise
 ) -> Tensor:
-    phase = torch.tensor(origin.phase)
+    phase, climatology = torch.tensor(origin.phase), shared.climatology
+    shared.range_check(origin.frames, phase, "in the frames that the run starts from")
     frames = climatology.encode(torch.tensor(origin.frames), phase).to(noise.device)
     if not origin.cold:
         return frames.expand(len(noise.members), -1, -1)
@@ -131,8 +128,8 @@ def _known(run: Run, row: int) -> np.ndarray | None:
     if not given:
         return None
     values = run.known[:, column]
-    if run.background is not None and run.steps[row] >= run.first:
-        values = np.where(run.background.weight > 0, values, np.nan)
+    if background := run.background_at(run.steps[row]):
+        values = np.where(background.weight > 0, values, np.nan)
     return None if np.isnan(values).all() else values
 
 
@@ -147,8 +144,9 @@ def _step(run: Run, row: int, shared: SharedInputs, prior: Prior, noise: Noise) 
         likelihood = likelihoods.standardised(climatology, phase, *given)
         step = replace(step, likelihood=to_device(likelihood, device))
     if (values := _known(run, row)) is not None:
+        shared.range_check(values, phase, f"at {shared.range_check.clock.text(number)}")
         known = climatology.encode(torch.tensor(values), phase)
-        if (background := run.background) is not None and number >= run.first:
+        if background := run.background_at(number):
             scale = (climatology.deviation if background.seasonal else climatology.scale(phase))[0]
             known = known - torch.tensor(1 - background.weight).float() * known.mean(0)
             deviation = torch.where(scale > 0, torch.tensor(background.deviation) / scale, 0)
@@ -165,6 +163,6 @@ def _decode(frame: Tensor, run: Run, row: int, climatology: Climatology) -> np.n
     if (known := _known(run, row)) is None:
         return values
     exact = ~np.isnan(known) & climatology.domain.numpy()
-    if run.background is not None:
-        exact &= run.background.deviation == 0
+    if background := run.background_at(run.steps[row]):
+        exact &= background.deviation == 0
     return np.where(exact, known, values)  # What was given comes back to the last bit.

@@ -10,7 +10,7 @@ from xguard.grid.axes import Axes, find_axes
 from xguard.grid.calendars import calendar_of, to_numbers
 from xguard.grid.clock import STEP_TOLERANCE
 from xguard.grid.structured import place_grid
-from xguard.grid.units import conversion
+from xguard.grid.units import conversion_between
 
 
 def laid_out_like(
@@ -53,8 +53,7 @@ def laid_out_like(
 
     fields = {}
     for name in axes.variables:
-        source, target = (part[name].attrs.get("units") for part in (truth, ds))
-        factor, offset = conversion(source, target, f"The truth's {name!r}")
+        factor, offset = conversion_between(truth[name], ds[name], f"The truth's {name!r}")
         bare = xr.DataArray(truth[name].data, dims=[names.get(d, d) for d in truth[name].dims])
         flat = [dim for dim in axes.space if dim not in (*bare.dims, axes.level)]
         bare = bare.where(xr.DataArray(~absent, dims=[axes.time_dim])) if absent.any() else bare

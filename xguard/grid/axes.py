@@ -1,8 +1,9 @@
 """Which coordinate is which: by CF attributes, and by common names where they are missing."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import cf_xarray  # noqa: F401  (registers .cf)
 import cftime
@@ -29,7 +30,9 @@ def as_dataset(data: xr.Dataset | xr.DataArray) -> xr.Dataset:
         data = data.to_dataset(name=UNNAMED if data.name is None else data.name)
     if not isinstance(data, xr.Dataset):
         raise TypeError(f"Expected an xarray Dataset or DataArray, got {type(data).__name__}.")
-    return xr.decode_cf(data.copy(), decode_timedelta=False)
+    ds = xr.decode_cf(data.copy(), decode_timedelta=False)
+    # A file opened with chunks has lazy coordinates, and nothing can be grouped or placed by those.
+    return ds.assign_coords({n: c.variable.compute() for n, c in ds.coords.items() if c.chunks})
 
 
 def holds_dates(variable: xr.DataArray) -> bool:
@@ -75,12 +78,21 @@ def bounds_names(ds: xr.Dataset) -> set[Hashable]:
     return {bounds_of(variable) for variable in ds.variables.values()} & set(ds.variables)
 
 
-def cell_method(attrs: dict, axis: str) -> str | None:
+def cell_method(attrs: Mapping[Any, Any], axis: str) -> str | None:
     """Return what `cell_methods` says that a value is along `axis`, such as "mean"."""
-    names = {"time": ("time",), "lat": NAMES["latitude"], "lon": NAMES["longitude"]}.get(axis)
-    choices = "|".join([*(names or [re.escape(axis)]), *["area"] * (axis != "time")])
-    found = re.search(rf"\b(?:{choices}): *(?:\w+: *)*(\w+)", str(attrs.get("cell_methods", "")))
-    return found[1] if found else None
+    role = {"time": "time", "lat": "latitude", "lon": "longitude"}.get(axis)
+    choices = "|".join([*NAMES.get(role or "", [re.escape(axis)]), *["area"] * (axis != "time")])
+    pattern = rf"(?i)\b(?:{choices}): *(?:\w+: *)*(\w+)"
+    found = re.search(pattern, str(attrs.get("cell_methods", "")))
+    return found[1].lower() if found else None
+
+
+def with_standard_axes(attrs: Mapping[Any, Any], axes: Mapping[Any, str]) -> dict[Any, Any]:
+    """Rename the `axes` in `cell_methods`, which may use a file's own names for them."""
+    if "cell_methods" not in attrs:
+        return dict(attrs)
+    text = re.sub(r"\w+(?=:)", lambda name: axes.get(name[0], name[0]), str(attrs["cell_methods"]))
+    return {**attrs, "cell_methods": text}
 
 
 def time_method(attrs: dict) -> str | None:

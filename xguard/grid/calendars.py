@@ -7,6 +7,7 @@ import pandas as pd
 DAY = 86400.0
 SECOND = np.timedelta64(1, "s")
 EPOCH = "seconds since 1970-01-01"
+NANOSECOND_RANGE = 2**63 / 1e9  # In nanoseconds, a time reaches this many seconds from 1970.
 YEAR_DAYS = {
     "standard": 365.2425,
     "julian": 365.25,
@@ -53,6 +54,8 @@ def to_labels(numbers: np.ndarray, like: np.ndarray) -> np.ndarray:
     if like.dtype.kind in "Mm":
         elapsed = np.round(numbers * 1e6).astype("timedelta64[us]")
         start = np.datetime64(0, "s") if like.dtype.kind == "M" else np.timedelta64(0, "s")
+        if np.datetime_data(like.dtype)[0] == "ns" and (np.abs(numbers) > NANOSECOND_RANGE).any():
+            return start + elapsed  # Nanoseconds would wrap round silently, as in the year 2262.
         return (start + elapsed).astype(like.dtype)
     if like.dtype.kind == "O":
         known, labels = np.isfinite(numbers), np.full(np.shape(numbers), None, object)

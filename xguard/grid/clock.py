@@ -1,6 +1,7 @@
 """The regular steps of a record, of fixed length or in calendar months, and their labels."""
 
 import datetime as dt
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,7 @@ NO_TIE = 0.123
 MONTH = 2629746.0
 DRIFT = 3 * DAY  # Labels in the middle of months of unequal length wander by up to this.
 ROUNDED_DATES = 600.0  # Dates stored as float32 can be off by this many seconds.
+EXACT_TIME = re.compile(r":\d\d(?:\.\d+|\s?(?:Z|UTC|[-+]\d\d(?::?\d\d)?)$)")
 
 
 def describe_step(step: float, calendar: str | None) -> str:
@@ -116,12 +118,14 @@ class Clock:
                 start = end = (
                     to_numbers(np.array([label]))[0] if _is_number(label) else float(label)
                 )
+            elif isinstance(label, str) and EXACT_TIME.search(label):
+                start = end = self._exact(label)
             elif isinstance(label, str) and self.calendar == "360_day":
                 start, end = self._period_of_360_days(label)
             elif isinstance(label, str):
                 period = pd.Period(label)
                 start = self._number(period.start_time)
-                end = self._number((period + 1).start_time) - min(1e-3, self.step / 100)
+                end = self._number(period.end_time) + 1e-6 - min(1e-3, self.step / 100)
             else:
                 date = np.asarray(label).item() if np.asarray(label).dtype.kind == "O" else None
                 start = end = self._number(date or _timestamp(label))
@@ -130,6 +134,14 @@ class Clock:
                 f"{label!r} is not a time of the grid's kind. Give one like {self.text(0)!r}."
             ) from error
         return self._within(start, end)
+
+    def _exact(self, label: str) -> float:
+        """Read a time with a fraction of a second or a zone, which is an instant and no period."""
+        day, time = re.split(r"[T ]", label.strip(), maxsplit=1)
+        since_midnight = pd.to_datetime(f"1970-01-01 {time}", utc=True).timestamp()
+        if self.calendar == "360_day":
+            return self._period_of_360_days(day)[0] + since_midnight
+        return self._number(pd.Timestamp(day)) + since_midnight
 
     def _period_of_360_days(self, label: str) -> tuple[float, float]:
         """Read the label as if it were in March, which has all the days of such a month."""
@@ -149,7 +161,7 @@ class Clock:
         # Count from the first of the month, since not every calendar has every day.
         (month,) = month_starts(np.array([12 * (date.year - 1970) + date.month - 1]), self.like)
         within = (date.day - 1) * DAY + date.hour * 3600 + date.minute * 60 + date.second
-        return float(month) + within
+        return float(month) + within + date.microsecond / 1e6
 
 
 def _is_number(label: Any) -> bool:
@@ -276,13 +288,17 @@ def find_clock(
         )
     if len(gaps):
         monthly = calendar and gaps.min() > 0.9 * MONTH and (step is None or step % MONTH == 0)
-        own = (MONTH * months_apart(labels) if monthly else 0) or _simplest(ordered, labels.dtype)
+        months = months_apart(labels) if monthly else 0
+        own = MONTH * months or _simplest(ordered, labels.dtype)
         if step is not None and abs(own / step - 1) > STEP_TOLERANCE:
             raise ValueError(
                 f"The data's time step is {describe_step(own, calendar)}, and the model's is "
                 f"{describe_step(step, calendar)}. Resample the data, or fit a model on this step."
             )
         step = step or own
+        if calendar and gaps.min() > 0.9 * MONTH and _is_even(labels, gaps, months, edges):
+            # A multiple of MONTH would stand for calendar months, so it is moved by the last bit.
+            step = float(gaps.min() if gaps.min() % MONTH else np.nextafter(gaps.min(), np.inf))
     elif step is None:
         raise ValueError(
             "The record is too short to fit a prior: it has one frame. Give a longer record, or "
@@ -305,6 +321,16 @@ def find_clock(
             "or number the frames with ds.assign_coords(time=range(ds.sizes['time']))."
         )
     return clock, index
+
+
+def _is_even(labels: np.ndarray, gaps: np.ndarray, months: int, edges: np.ndarray | None) -> bool:
+    """Return whether `labels` that are near whole `months` keep a fixed step, and not those."""
+    if len(gaps) < 2 or np.abs(gaps / gaps.min() - np.round(gaps / gaps.min())).max() > 1e-9:
+        return False
+    if not months:
+        return True
+    clock = month_clock(labels, months, edges)
+    return bool((clock.labels(np.round(clock.index_of(labels)).astype(int)) != labels).any())
 
 
 def _simplest(ordered: np.ndarray, dtype: np.dtype) -> float:

@@ -10,7 +10,8 @@ from xguard.arguments import listed
 from xguard.grid.axes import as_dataset, find
 from xguard.grid.clock import STEP_TOLERANCE
 from xguard.grid.gridded import Gridded
-from xguard.grid.units import conversion
+from xguard.grid.placeholders import require_no_marks
+from xguard.grid.units import conversion_between
 
 TIME_SCALES = (0.0, 1.5, 5.0, 16.0)  # A response fades over one of these numbers of steps.
 REMEMBERED = 64  # A forcing is forgotten after this many steps.
@@ -76,8 +77,11 @@ class Forcing:
             rows = np.flatnonzero(np.isin(own_steps, steps))
             if "trajectory" in field.dims:
                 field = field.sel(trajectory=self.gridded.trajectories[trajectory])
-            factor, offset = conversion(field.attrs.get("units"), self.units[name], repr(name))
-            read = factor * field[rows].values.reshape(len(rows), field[0].size) + offset
+            factor, offset = conversion_between(
+                field, field.assign_attrs(units=self.units[name]), repr(name)
+            )
+            raw = require_no_marks(field[rows].values, name, "of the forcing")
+            read = factor * raw.reshape(len(rows), field[0].size) + offset
             given = ~np.isnan(read).all(1)
             values[np.searchsorted(steps, own_steps[rows])[given]] = read[given]
         known = ~np.isnan(values).all(1)

@@ -7,12 +7,21 @@ import numpy as np
 import xarray as xr
 
 from xguard.arguments import listed
-from xguard.grid.axes import UNNAMED, as_dataset, bounds_of, find, find_axes, time_method
+from xguard.grid.axes import (
+    UNNAMED,
+    as_dataset,
+    bounds_of,
+    find,
+    find_axes,
+    time_method,
+    with_standard_axes,
+)
 from xguard.grid.calendars import DAY, calendar_of, to_numbers
 from xguard.grid.clock import MonthClock, find_clock
+from xguard.grid.placeholders import require_no_marks
 from xguard.grid.signature import Signature
 from xguard.grid.structured import place_grid
-from xguard.grid.units import conversion
+from xguard.grid.units import conversion_between
 from xguard.grid.variables import is_rain
 from xguard.grid.vertical import Vertical
 
@@ -88,6 +97,11 @@ class Gridded:
                 "in the training record."
             )
 
+    def field(self, variable: Hashable) -> xr.DataArray:
+        """Return a variable, with its time called "time" in `cell_methods`."""
+        names = dict.fromkeys((self.axes.time, self.axes.time_dim), "time")
+        return self.ds[variable].assign_attrs(with_standard_axes(self.ds[variable].attrs, names))
+
     def units(self, variable: Hashable) -> str | None:
         units = self.ds[variable].attrs.get("units")
         return None if units is None else str(units)
@@ -95,7 +109,11 @@ class Gridded:
     def from_model_units(self, signature: Signature) -> np.ndarray:
         """Return the factors and offsets, (2, state), that take the model's units to these."""
         pairs = [
-            conversion(units, self.units(variable), f"The model's {name!r}")
+            conversion_between(
+                self.ds[variable].assign_attrs(units=units),
+                self.ds[variable],
+                f"The model's {name!r}",
+            )
             for variable, (name, units) in zip(
                 self.variables, signature.variables.items(), strict=True
             )
@@ -150,7 +168,7 @@ class Gridded:
 
     def time_method(self, variable: Hashable) -> str | None:
         """Say what a frame is over its step, such as "mean", or None if the dataset does not."""
-        method = time_method(self.ds[variable].attrs)
+        method = time_method(self.field(variable).attrs)
         if method is None and is_rain(self.ds[variable]):
             return "sum"
         return method or ("mean" if isinstance(self.clock, MonthClock) else None)
@@ -198,7 +216,7 @@ class Gridded:
                 f"{name!r} is on {listed(field.dims)}, and the grid on "
                 f"{listed(self.placement.dims)}. Give it as one field on the grid."
             )
-        return self._flat(field, {})
+        return require_no_marks(self._flat(field, {}), name, "of the grid")
 
     def _flat(self, field: xr.Variable, leading: dict[Hashable, int]) -> Any:
         """Flatten `field` to (*leading, channels * cells), in canonical order."""

@@ -18,6 +18,9 @@ STALE = {"actual_range", "valid_range", "valid_min", "valid_max", "ancillary_var
     f"time_coverage_{part}" for part in ("start", "end", "duration")
 }
 FORECAST_COORDINATES = ("forecast_period", "forecast_reference_time")
+# The rest of an encoding says how one format stored the input, which another format may refuse.
+CF_ENCODING = {"units", "calendar", "dtype", "scale_factor", "add_offset", "grid_mapping", "bounds"}
+CF_ENCODING |= {"_FillValue", "missing_value"}
 CONVENTIONS = "CF-1.11"
 
 
@@ -42,6 +45,8 @@ def label_ensemble(
     replaced = [v for v in (*MEMBER_DIMS, *FORECAST_COORDINATES) if v in ds.variables]
     result = ds.drop_vars({*varying, *replaced}).copy(deep=True)
     result.attrs, result.encoding = _fresh(ds.attrs) | provenance, {}
+    for variable in result.variables.values():
+        variable.encoding = {k: v for k, v in variable.encoding.items() if k in CF_ENCODING}
     numbered = {"standard_name": "realization", "units": "1"}
     described = numbered if members.dtype.kind in "fiu" else {"long_name": "ensemble member"}
     result = result.assign_coords(realization=("realization", members, described))

@@ -4,7 +4,7 @@ The background's error is correlated in space and the observations' is not, so w
 is the background's (Hollingsworth and Lönnberg, 1986). Sizes are chosen by maximum likelihood.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -47,6 +47,10 @@ class BackgroundError:
     weight: np.ndarray
     scale: BackgroundCorrelation
     seasonal: bool
+
+
+Backgrounds = Mapping[int, BackgroundError | None]
+"""The background's error from each of some steps on, or None where the grid's values are kept."""
 
 
 @dataclass(frozen=True)

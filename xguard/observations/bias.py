@@ -11,10 +11,11 @@ from xguard.assimilation.background import BackgroundCorrelation
 from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.grid.calendars import DAY
 from xguard.grid.clock import Clock
+from xguard.grid.gridded import Gridded
 from xguard.grid.variables import ground_height, is_air_temperature
 from xguard.observations.operator import operator_only
 from xguard.observations.sufficient_statistics import SufficientStatistics, find_sites
-from xguard.observations.table import SITE
+from xguard.observations.table import SITE, ObservationTable
 from xguard.observations.timing import ROWS_AT_ONCE
 from xguard.transform import StateTransform
 
@@ -66,18 +67,24 @@ class StationBias:
 
 
 def add_departures(
-    rows: pd.DataFrame, departure: np.ndarray, clock: Clock, earlier: SufficientStatistics | None
+    rows: pd.DataFrame,
+    departure: np.ndarray,
+    clock: Clock,
+    earlier: SufficientStatistics | None,
+    elsewhere: SufficientStatistics | None,
 ) -> SufficientStatistics:
-    """Add these departures to the `earlier` sums, for each site and for each variable."""
-    overlaps = np.isfinite(departure)
-    rows, step = rows[overlaps], rows["step"].to_numpy()[overlaps]
-    samples, times = np.column_stack([cycles(clock, step), departure[overlaps]]), clock.keys(step)
+    """Add these departures to the `earlier` sums, unless they were counted `elsewhere`.
+
+    There are sums for each site, and for each variable as a whole.
+    """
+    times, wanted = clock.keys(rows["step"].to_numpy()), np.isfinite(departure)
+    if elsewhere:
+        wanted &= ~elsewhere.covers(rows, times)
+    rows, times = rows[wanted], times[wanted]
+    samples = np.column_stack([cycles(clock, rows["step"].to_numpy()), departure[wanted]])
     sums = earlier or SufficientStatistics.empty(rows[SITE], samples.shape[1])
-    sums = sums.adding(_pools(rows), times, samples)
-    stations = ~rows["on_grid"].to_numpy(bool)
-    return sums.adding(rows[stations], times[stations], samples[stations]).pruned(
-        FEWEST_FOR_STATION
-    )
+    sums = sums.adding(_pools(rows), times, samples).adding(rows, times, samples)
+    return sums.pruned(FEWEST_FOR_STATION)
 
 
 def _pools(rows: pd.DataFrame) -> pd.DataFrame:
@@ -98,10 +105,7 @@ def fit_station_bias(sums: SufficientStatistics, clock: Clock) -> StationBias:
     """Fit a cyclic bias and a constant error to each station, shrunk where the overlap is short."""
     placed = sums.sites["row"].to_numpy() >= 0
     regular = sums.where(placed & (sums.products[:, 0, 0] >= FEWEST_FOR_STATION))
-    correlated_steps = max(1, CORRELATED_DAYS * DAY / min(clock.step, DAY)) if clock.calendar else 1
-    correlated_steps = (
-        1 if clock.calendar and clock.step > CORRELATED_DAYS * DAY else correlated_steps
-    )
+    correlated_steps = steps_in_a_sample(clock)
     count, terms = len(regular.sites), len(TERMS)
     weights, covariance, noise = (
         np.zeros((count, terms)),
@@ -113,6 +117,13 @@ def fit_station_bias(sums: SufficientStatistics, clock: Clock) -> StationBias:
             regular.products[own], correlated_steps
         )
     return StationBias(regular.sites, weights, covariance, noise)
+
+
+def steps_in_a_sample(clock: Clock) -> float:
+    """Return how many steps of departures count as one independent sample."""
+    if not clock.calendar or clock.step > CORRELATED_DAYS * DAY:
+        return 1
+    return CORRELATED_DAYS * DAY / min(clock.step, DAY)
 
 
 def cycles(clock: Clock, steps: np.ndarray) -> np.ndarray:
@@ -144,25 +155,25 @@ def _regress(
     return weights, correlated_steps * noise[:, None, None] * inverse, noise
 
 
-def height_bias(
-    rows: pd.DataFrame, operator: sparse.csr_array, transform: StateTransform
-) -> np.ndarray:
-    """Return how much warmer each station is for lying below the grid's ground, or NaN."""
-    gridded, bias = transform.gridded, np.full(len(rows), np.nan)
-    flat = [
-        n
-        for n, v in gridded.ds.variables.items()
-        if {*v.squeeze().dims} == {*gridded.placement.dims}
-    ]
-    ground = ground_height(gridded.ds.drop_vars(set(gridded.ds.variables) - set(flat)))
-    if ground is None or rows["altitude"].isna().all():
-        return bias
+def depth_below_ground(table: ObservationTable, gridded: Gridded) -> np.ndarray:
+    """Return how many metres each station lies below the grid's ground, or NaN if unknown."""
+    space = set(gridded.placement.dims)
+    others = [n for n, v in gridded.ds.variables.items() if set(v.squeeze().dims) != space]
+    ground = ground_height(gridded.ds.drop_vars(others))
+    if ground is None or np.isnan(table["altitude"]).all():
+        return np.full(len(table), np.nan)
     # No land lies deeper than the Dead Sea, so this leaves out the sea floor.
     heights = np.nan_to_num(gridded.static(ground[0])).clip(-430) * ground[1]
-    below = operator @ np.resize(heights, operator.shape[1]) - rows["altitude"].to_numpy()
+    below = table.operator @ np.resize(heights, table.operator.shape[1]) - table["altitude"]
+    return np.where(np.abs(below) < 6000, below, np.nan)
+
+
+def height_bias(variable: np.ndarray, below: np.ndarray, transform: StateTransform) -> np.ndarray:
+    """Return how much warmer a thermometer is for lying so far `below` the ground, or NaN."""
+    gridded, bias = transform.gridded, np.full(len(below), np.nan)
     for number, name in enumerate(gridded.variables):
         if is_air_temperature(gridded.ds[name]) and str(name) not in gridded.levels:
-            own = (rows["variable"].to_numpy() == number) & (np.abs(below) < 6000)
+            own = variable == number
             bias[own] = LAPSE_RATE * transform.kelvin(number) * below[own]
     return bias
 

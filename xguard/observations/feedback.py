@@ -41,18 +41,33 @@ def summary_lines(
         or ("none" if pairing else "the grid's values are kept"),
         "observations": table.flags.counted(" unless the ensemble rejects them" if pending else ""),
         "errors": "; ".join(how for how, which in errors.items() if which.any()),
-        "bias": f"removed {biases}" if settings.bias is not None and biases else "",
+        "bias": f"removed {biases}{_sizes(table, transform)}"
+        if settings.bias is not None and biases
+        else "",
     }
     return {label: text for label, text in lines.items() if text}
 
 
+def _sizes(table: ObservationTable, transform: StateTransform) -> str:
+    """Give the mean and the RMS of the bias that was removed, in each variable's units."""
+    variable = table["variable"]
+    removed = table["measured"] - transform.inverse(table["value"] - table["bias"], variable)
+    removed, text = np.where(table["power"] < 1, removed, table["bias"]), ""
+    for number in np.unique(variable[removed != 0]):
+        quantity, own = table.quantities[number], removed[variable == number]
+        units = "" if quantity.function else transform.gridded.units(quantity.name) or ""
+        mean, rms = (f"{size:.2g} {units}".strip() for size in (own.mean(), np.mean(own**2) ** 0.5))
+        text += f"; in {quantity.name} its mean is {mean} and its RMS {rms}"
+    return text
+
+
 def _background(inputs: AnalysisInputs, transform: StateTransform) -> str:
-    if inputs.background is None:
+    if (background := inputs.backgrounds[max(inputs.backgrounds)]) is None:
         return ""
     gridded, parts = transform.gridded, []
     for number, name in enumerate(gridded.variables):
         own, weight = gridded.channels[number], inputs.skill.weights[number]
-        size = inputs.background.deviation.reshape(transform.shape)[own].mean()
+        size = background.deviation.reshape(transform.shape)[own].mean()
         ends = transform.mean_of(number) + np.array([0, size])
         size = np.diff(transform.inverse(ends, np.full(2, number)))[0]
         correlation = inputs.skill.correlations.get(number)

@@ -93,18 +93,18 @@ def ingest(
             amount = (
                 Amount(1, 0)
                 if quantity.function
-                else Amount.between(part[name], gridded.ds[variable])
+                else Amount.between(part[name], gridded.field(variable))
             )
             given = given_for(error, quantity.name, name)
             table = _table(gridded, part, name, standard_error(part, name, given), good_flags)
             on_grid = set(gridded.placement.dims) <= set(part[name].dims)
             alike = on_grid and time_method(part[name].attrs) == time_method(
-                gridded.ds[variable].attrs
+                gridded.field(variable).attrs
             )
             if (spans_time(part[name]) or amount.observed_sum) and not alike:
                 table = with_intervals(table, name, gridded)
             own = columns_of(gridded, quantity, table, name, amount, own_error=given is None)
-            own |= {"variable": np.int16(known.index(quantity)), "on_grid": np.bool_(on_grid)}
+            own |= {"variable": np.int16(known.index(quantity))}
             own["source"] = np.int16(len(columns))
             columns.append(own)
             tables += [table] * keep_places
@@ -275,9 +275,9 @@ def as_rows(parts: list[dict[str, np.ndarray]], names: list[str]) -> pd.DataFram
     """Join the columns of all variables. One that holds nothing takes one byte for each row."""
     counts = [len(part["value"]) for part in parts]
     columns = {}
-    for key in [*TYPES, "variable", "on_grid", "source"]:
+    for key in [*TYPES, "variable", "source"]:
         pieces = [np.broadcast_to(part.pop(key), n) for part, n in zip(parts, counts, strict=True)]
-        empty = np.empty(0, {"on_grid": bool, "value": float, "error": float}.get(key, np.int8))
+        empty = np.empty(0, float if key in ("value", "error") else np.int8)
         columns[key] = (
             pieces[0]
             if len(pieces) == 1 and pieces[0].strides[0]

@@ -23,27 +23,31 @@ def outlying(rows: pd.DataFrame, values: pd.Series, group: np.ndarray) -> np.nda
     return (enough & (distance > OUTLIER_LIMIT * scatter)).to_numpy()
 
 
-def stuck(rows: pd.DataFrame, watched: pd.Series) -> np.ndarray:
+def stuck(rows: pd.DataFrame, watched: pd.Series, *, causal: bool = False) -> np.ndarray:
     """Find runs of one value that are too long for chance, given how often their station repeats.
 
     `rows` are in order of time. A station that reports finely loses that value wherever it recurs.
+    A `causal` test judges each report by those up to it alone.
     """
-    order = np.flatnonzero(watched & ~rows["on_grid"])
+    order = np.flatnonzero(watched)
     site = rows["site"].to_numpy(int)[order] * (1 + rows["trajectory"].to_numpy(int).max(initial=0))
     site += rows["trajectory"].to_numpy()[order]
     order, site = order[by_site := site.argsort(kind="stable")], site[by_site]
     value, found = rows["value"].to_numpy()[order], np.zeros(len(rows), bool)
     same = np.append(False, (np.diff(site) == 0) & (np.diff(value) == 0))[: len(order)]
-    length = np.bincount(run := np.cumsum(~same))[run]
-    if length.max(initial=0) < SHORTEST_STUCK:
+    if np.bincount(run := np.cumsum(~same)).max(initial=0) < SHORTEST_STUCK:
         return found
-    site = np.unique(site, return_inverse=True)[1]
+
+    def total(counted: np.ndarray, *keys: np.ndarray) -> np.ndarray:
+        groups = pd.Series(counted, dtype=int).groupby(list(keys))
+        return groups.transform("cumsum" if causal else "sum").to_numpy()
+
+    length = total(np.ones(len(run)), run)
     # A long run counts as one repeat, or it would excuse itself.
-    runs = np.bincount(site, ~same)
-    chance = ((np.bincount(site, ~same & (length > 1)) + 1) / (runs + 1))[site]
+    first_repeat = same & ~np.roll(same, 1)
+    chance = (total(first_repeat, site) + 1) / (total(~same, site) + 1)
     long = (length >= SHORTEST_STUCK) & (chance ** (length - 1) < UNLIKELY)
-    pairs = pd.MultiIndex.from_arrays([site, value])
-    found[order] = long | (pairs.isin(pairs[long]) & (chance < FINE))
+    found[order] = long | ((total(long, site, value) > 0) & (chance < FINE))
     return found
 
 

@@ -9,7 +9,7 @@ import xarray as xr
 from xguard.arguments import listed
 from xguard.grid.axes import UNNAMED, time_method
 from xguard.grid.gridded import Gridded
-from xguard.grid.units import as_water, conversion
+from xguard.grid.units import as_water, conversion_between
 from xguard.grid.variables import RAIN_STANDARD_NAME, is_rain
 
 EXTREMES = ("minimum", "maximum")
@@ -62,7 +62,7 @@ def _pair(
 
     free = [name for name in names if name not in pairs.values()]
     for variable in (v for v in gridded.variables if v not in pairs):
-        own = gridded.ds[variable]
+        own = gridded.field(variable)
         candidates = [name for name in free if str(name).lower() == str(variable).lower()]
         candidates = candidates or [name for name in free if _same_quantity(own, source[name])]
         exact = [n for n in candidates if time_method(source[n].attrs) == time_method(own.attrs)]
@@ -78,6 +78,19 @@ def _pair(
             )
         if candidates:
             pairs[variable] = candidates[0]
+    for variable, name in pairs.items():
+        methods = [time_method(v.attrs) for v in (source[name], gridded.field(variable))]
+        if (
+            variable not in match
+            and all(methods)
+            and len(set(methods)) > 1
+            and {*methods} & {*EXTREMES}
+        ):
+            raise ValueError(
+                f"By their cell_methods, the observed {name!r} is a {methods[0]} over time and the "
+                f"grid's {variable!r} a {methods[1]}. If they are alike, give "
+                f"match={{{variable!r}: {name!r}}}."
+            )
     return pairs
 
 
@@ -107,7 +120,9 @@ class Amount:
         if source and target and (is_rain(observed) or is_rain(grid)):
             return cls(source[0] / target[0], 0.0, not source[1], not target[1])
         sums = time_method(grid.attrs) == "sum"
-        return cls(*conversion(own, wanted, f"The observed {observed.name!r}"), sums, sums)
+        return cls(
+            *conversion_between(observed, grid, f"The observed {observed.name!r}"), sums, sums
+        )
 
     def factors(self, observed_length: np.ndarray, step_length: np.ndarray) -> np.ndarray | float:
         """Scale a sum as if its rate held for a whole step. One of unknown length is a step's."""

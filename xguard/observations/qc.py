@@ -1,5 +1,7 @@
 """Quality control that needs no ensemble: against the climate, and against similar reports."""
 
+import math
+
 import numpy as np
 import pandas as pd
 
@@ -9,30 +11,32 @@ from xguard.observations.operator import model_equivalent, operator_terms
 from xguard.observations.superobservations import one_for_each_step
 from xguard.observations.table import ObservationTable, Status
 from xguard.observations.timing import ROWS_AT_ONCE
-from xguard.transform import StateTransform
+from xguard.transform import FAR, TERRAIN, StateTransform
 
 GROSS = 10.0  # The range check rejects what is this many standard deviations from the climate.
 FEWEST_FOR_UNITS, FEWEST_FOR_FACTOR = 5, 30
-TERRAIN = 20.0  # A station can differ from its cell by this many kelvin, mostly through height.
 # The limits are this much wider for a function, or for a skewed variable such as rain.
 HEAVY_TAILS = 2.0
 
 
 def quality_controlled(
-    table: ObservationTable, transform: StateTransform, *, qc: bool
+    table: ObservationTable, transform: StateTransform, *, qc: bool, until: float = math.inf
 ) -> ObservationTable:
     """Keep one plausible value for each site and step, and apply the anamorphosis to it.
 
-    Without `qc`, only what cannot be used at all is rejected.
+    Without `qc`, only what cannot be used at all is rejected. No limit is learned from a report
+    after the step `until`.
     """
-    table = _beside_climate(table, transform)
+    table = _beside_climate(table, transform, until)
     table = table.rejecting(np.isnan(table["climate_std"]), Status.OUTSIDE_THE_DOMAIN)
     wild, rows, linear = ~np.isfinite(table["value"]), table.rows, table.linear
     for own in rows.groupby("source").indices.values() if qc else ():
         if linear[own[0]]:
-            wild[own] |= _implausible(rows if len(own) == len(rows) else rows.iloc[own], transform)
+            wild[own] |= _implausible(
+                rows if len(own) == len(rows) else rows.iloc[own], transform, until
+            )
     table = table.rejecting(wild, Status.FAR_FROM_THE_CLIMATE)
-    table = one_for_each_step(table, transform.gridded, checked=qc)
+    table = one_for_each_step(table, transform.gridded, checked=qc, causal=until < math.inf)
     measured, error = (table[name].astype(float, copy=False) for name in ("value", "error"))
     value = transform.forward(measured, table["variable"])
     return table.assign(
@@ -44,7 +48,9 @@ def quality_controlled(
     )
 
 
-def _beside_climate(table: ObservationTable, transform: StateTransform) -> ObservationTable:
+def _beside_climate(
+    table: ObservationTable, transform: StateTransform, until: float
+) -> ObservationTable:
     """Add the climate's mean, and its standard deviation, which is NaN outside the domain."""
     gridded, deviation = transform.gridded, transform.climatology.deviation[0].numpy()
     mean, std = np.empty(len(table)), np.empty(len(table), np.float32)
@@ -58,20 +64,23 @@ def _beside_climate(table: ObservationTable, transform: StateTransform) -> Obser
     variable = table["variable"]
     for number in (i for i, quantity in enumerate(table.quantities) if quantity.function):
         if (own := (variable == number) & ~np.isnan(std)).any():
-            std[own] = np.subtract(*np.percentile(table["value"][own], [84, 16])) / 2
+            early = own & (table["step"] <= max(until, table["step"][own].min()))
+            std[own] = np.subtract(*np.percentile(table["value"][early], [84, 16])) / 2
     power = transform.power(variable).astype(np.float32)
     tolerance = np.where((power < 1) | ~table.linear, np.float32(HEAVY_TAILS), np.float32(1))
     return table.assign(climate_mean=mean, climate_std=std, power=power, tolerance=tolerance)
 
 
-def far_from_climate(rows: pd.DataFrame, allowance: float) -> np.ndarray:
+def far_from_climate(rows: pd.DataFrame, allowance: float, until: float) -> np.ndarray:
     """Apply the range check to one variable from one source, with an `allowance` for bias."""
     anomaly, noise = rows["anomaly"].to_numpy(), np.nan_to_num(rows["error"].to_numpy(float))
     climate_std = np.maximum(
         rows["climate_std"], np.sqrt(np.mean(rows["climate_std"] ** 2))
     ).to_numpy()
     limit = GROSS * rows["tolerance"].to_numpy() * np.hypot(climate_std, noise) + allowance
-    if len(rows) >= FEWEST_FOR_UNITS and (near := np.abs(anomaly) < 100 * limit).mean() > 0.5:
+    early = rows["step"].to_numpy() <= max(until, rows["step"].min())
+    near = early & (np.abs(anomaly) < 100 * limit)
+    if early.sum() >= FEWEST_FOR_UNITS and 2 * near.sum() > early.sum():
         typical = np.quantile(np.abs(anomaly[near]), 0.4)  # Stations may be far noisier than cells.
         limit = np.maximum(limit, GROSS * typical)
     return ~(np.abs(anomaly) <= limit)
@@ -95,7 +104,7 @@ def units_fault(rows: pd.DataFrame, extent: float, allowance: float) -> str | No
         np.nan_to_num(rows["error"].median()),
         np.sqrt(np.mean(rows["climate_std"] ** 2)),
     )
-    limit = max(allowance, 4 * climate_std) if allowance else 8 * extent
+    limit = max(allowance, 4 * climate_std) if allowance else FAR * extent
     off = anomaly.abs() > np.hypot(limit, 4 * noise)
     if off.mean() > 0.5:
         return "far from"
@@ -105,7 +114,7 @@ def units_fault(rows: pd.DataFrame, extent: float, allowance: float) -> str | No
     return "far smaller than" if flat and spread ** (1 / rows["power"].iloc[0]) < 0.01 else None
 
 
-def _implausible(rows: pd.DataFrame, transform: StateTransform) -> np.ndarray:
+def _implausible(rows: pd.DataFrame, transform: StateTransform, until: float) -> np.ndarray:
     """Find the impossible values of one variable from one source. If most are, blame the units."""
     number, measured = int(rows["variable"].iloc[0]), rows["value"].to_numpy()
     variable, name = rows["variable"].to_numpy(), transform.gridded.variables[number]
@@ -113,15 +122,7 @@ def _implausible(rows: pd.DataFrame, transform: StateTransform) -> np.ndarray:
     error = transform.forward_error(measured, rows["error"].to_numpy(float), variable)
     rows = rows.assign(value=value, error=error, anomaly=value - rows["climate_mean"])
 
-    channels, cells = transform.gridded.channels[number], transform.gridded.grid.cells
-    own = slice(channels.start * cells, channels.stop * cells)
-    cycle, deviation = (
-        transform.climatology.cycle[..., own],
-        transform.climatology.deviation[0, own],
-    )
-    inside, terms = cycle[0, 0].isfinite(), cycle.flatten(0, 1)
-    spread = terms[0, inside].var(correction=0) + deviation[inside].square().mean()
-    extent = float((spread + terms[1:, inside].square().sum(0).mean() / 2).sqrt())
+    extent = transform.extent(transform.gridded.channels[number])
     allowance = (
         transform.kelvin(number) * TERRAIN
         if is_air_temperature(transform.gridded.ds[name])
@@ -140,4 +141,4 @@ def _implausible(rows: pd.DataFrame, transform: StateTransform) -> np.ndarray:
         rows["climate_std"].to_numpy(float), variable
     )
     beyond = (measured < lower - 3 * np.abs(slack)) | (measured > upper + 3 * np.abs(slack))
-    return far_from_climate(rows, allowance) | beyond
+    return far_from_climate(rows, allowance, until) | beyond

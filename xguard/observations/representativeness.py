@@ -59,10 +59,12 @@ def fit_representativeness_error(
 
     Treated as independent, a cluster of stations or a run of days would count for too much.
     """
-    teaching = np.isfinite(residual) & (residual != 0)
+    informative = np.isfinite(residual) & (residual != 0)
     site = rows["site"].to_numpy()
-    teaching[teaching] = np.bincount(site[teaching])[site[teaching]] >= FEWEST_FOR_CORRELATION
-    rows, residual = rows[teaching], residual[teaching]
+    informative[informative] = (
+        np.bincount(site[informative])[site[informative]] >= FEWEST_FOR_CORRELATION
+    )
+    rows, residual = rows[informative], residual[informative]
     _, firsts, station = np.unique(rows["site"], return_index=True, return_inverse=True)
     if not 0 < len(firsts) <= DENSE_LIMIT:
         return RepresentativenessError(

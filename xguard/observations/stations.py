@@ -1,15 +1,19 @@
 """Each report's bias and error, from the best of what is known of its station."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from xguard.grid.clock import Clock
+from xguard.observations.anchoring import shared_departure
 from xguard.observations.bias import (
     FEWEST_FOR_STATION,
     StationBias,
     add_departures,
     bias_among_neighbours,
+    cycles,
+    depth_below_ground,
     fit_station_bias,
     height_bias,
     pooled_variance,
@@ -31,10 +35,12 @@ SMALLEST_ERROR = 1e-3  # An estimated error is at least this share of the climat
 class StationStatistics:
     """What is known of the stations, which a restart carries to the next call.
 
-    `departures` sums their differences from the grid, and `anomalies` those from the climate.
+    `departures` sums their differences from the record outside a call's period, and
+    `period_departures` those from a background inside it. `anomalies` sums those from the climate.
     """
 
     departures: SufficientStatistics
+    period_departures: SufficientStatistics
     anomalies: SufficientStatistics
     representativeness: RepresentativenessError
 
@@ -61,22 +67,45 @@ def estimate_stations(
     saved: SavedBias | None,
     *,
     corrects_bias: bool,
+    until: float = math.inf,
+    representativeness: RepresentativenessError | None = None,
 ) -> tuple[ObservationTable, StationEstimates]:
     """Add each row's bias and error variance to the table.
 
     They come from a `saved` table, or else from the `departure` from the grid, which is NaN where
     it says nothing. Failing both, a bias follows from the station's height and its neighbours.
+    Nothing is learned from after the step `until`. A `representativeness` error is kept as given.
     """
-    rows, gridded, stations = table.rows, transform.gridded, ~table["on_grid"]
-    clock = gridded.clock
-    sums = add_departures(rows, departure, clock, earlier.departures if earlier else None)
-    biases = fit_station_bias(sums, clock)
-    bias, variance = biases.at(rows, np.where(stations, biases.find(rows), -1), clock)
-    residual = np.where(stations & rows["error"].isna(), departure - np.nan_to_num(bias), np.nan)
-    learned = fit_representativeness_error(rows, residual, gridded.grid, clock)
-    if earlier and len(earlier.representativeness.sites) > len(learned.sites):
-        learned = earlier.representativeness
+    rows, gridded, used, clock = (
+        table.rows,
+        transform.gridded,
+        table["used"],
+        transform.gridded.clock,
+    )
+    below = depth_below_ground(table, gridded)
+    by_height = height_bias(table["variable"], below, transform)
+
+    before = (earlier.departures, earlier.period_departures) if earlier else (None, None)
+    outside = add_departures(rows, np.where(used, np.nan, departure), clock, *before)
+    inside = add_departures(rows, np.where(used, departure, np.nan), clock, *before[::-1])
+    sums, biases, shared = outside + inside, fit_station_bias(outside, clock), np.zeros(len(rows))
+    if len(inside.sites):
+        weights = shared_departure(inside, biases, table, below, by_height, gridded)
+        biases = fit_station_bias(outside + inside.less(weights), clock)
+        met, site = used & ~np.isnan(table["departure"]), inside.find(rows)
+        met &= site >= 0
+        shared[met] = (cycles(clock, table["step"][met]) * weights[site[met]]).sum(1)
+    bias, variance = biases.at(rows, biases.find(rows), clock)
+
+    learned = representativeness
+    if learned is None:
+        residual = np.where(rows["error"].isna(), departure - shared - np.nan_to_num(bias), np.nan)
+        learned = fit_representativeness_error(rows, residual, gridded.grid, clock)
+        if earlier and len(earlier.representativeness.sites) > len(learned.sites):
+            learned = earlier.representativeness
     error_site, in_use, sources = learned.find(rows), learned, {"the overlap": np.isfinite(bias)}
+    # An error that is learned from departures includes the background's, until that is estimated.
+    added = _pooled_square(shared, used & np.isfinite(departure), table) * np.isfinite(variance)
 
     if saved:
         listed = (site := saved.find(rows)) >= 0
@@ -87,29 +116,43 @@ def estimate_stations(
             rooted = np.flatnonzero(saved.shared.root.any(1))
             error_site, in_use = np.where(np.isin(site, rooted), site, -1), saved.shared
     variance = np.where(np.isnan(variance), pooled_variance(rows, sums), variance)
-    variance *= in_use.factor(error_site, table["step"], clock) ** 2
+    variance = variance * in_use.factor(error_site, table["step"], clock) ** 2 + added
 
-    free, height = stations & np.isnan(bias), height_bias(rows, table.operator, transform)
-    bias = np.nan_to_num(np.where(free, height, bias))
-    anomalies = _anomalies(table, bias, clock, earlier.anomalies if earlier else None)
+    free = np.isnan(bias)
+    bias = np.nan_to_num(np.where(free, by_height, bias))
+    anomalies = _anomalies(table, bias, clock, earlier.anomalies if earlier else None, until)
     guess, uncertainty = bias_among_neighbours(rows, table.operator, free, anomalies, transform)
-    sources |= {"height": free & np.isfinite(height), "neighbours": guess != 0}
+    sources |= {"height": free & np.isfinite(by_height), "neighbours": guess != 0}
 
     std = table["climate_std"]
     bias, uncertainty = (bias + std * guess) * corrects_bias, std**2 * uncertainty * corrects_bias
-    counts = {name: rows["site"][own & rows["used"]].nunique() for name, own in sources.items()}
-    estimates = StationEstimates(
-        biases, in_use, counts, StationStatistics(sums, anomalies, learned)
-    )
+    counts = {name: rows["site"][own & used].nunique() for name, own in sources.items()}
+    statistics = StationStatistics(outside, inside, anomalies, learned)
+    estimates = StationEstimates(biases, in_use, counts, statistics)
     return _with_errors(table, bias, uncertainty, variance, error_site), estimates
 
 
+def _pooled_square(values: np.ndarray, counted: np.ndarray, table: ObservationTable) -> np.ndarray:
+    """Return each variable's mean square of the `counted` values, where there is a background."""
+    variable, size = table["variable"], len(table.quantities)
+    sums, counts = (np.bincount(variable[counted], w, size) for w in (values[counted] ** 2, None))
+    return (sums / np.maximum(counts, 1))[variable] * (
+        table["used"] & ~np.isnan(table["departure"])
+    )
+
+
 def _anomalies(
-    table: ObservationTable, bias: np.ndarray, clock: Clock, earlier: SufficientStatistics | None
+    table: ObservationTable,
+    bias: np.ndarray,
+    clock: Clock,
+    earlier: SufficientStatistics | None,
+    until: float,
 ) -> SufficientStatistics:
     """Add the stations' standardised anomalies, less their `bias`, to the `earlier` sums."""
     anomaly = table["anomaly"] - bias
-    own = ~table["on_grid"] & table["used"] & (table["climate_std"] > 0) & np.isfinite(anomaly)
+    own = (
+        (table["step"] <= until) & table["used"] & (table["climate_std"] > 0) & np.isfinite(anomaly)
+    )
     own[own] = ~outlying_departures(table.rows[own], anomaly[own])
     rows, sums = table.rows[own], earlier or SufficientStatistics.empty(table.rows[SITE], 2)
     samples = np.column_stack([np.ones(len(rows)), anomaly[own] / rows["climate_std"]])
@@ -140,5 +183,5 @@ def _with_errors(
         estimated=estimated,
         characterised=known & (error_site >= 0),
         # Against a background, what stations share is counted as the background's error.
-        error_site=np.where(known & ~met & ~table["on_grid"], error_site, -1),
+        error_site=np.where(known & ~met, error_site, -1),
     )

@@ -1,6 +1,6 @@
 """Running sums for each site, so that a later call can go on learning without the old reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -54,6 +54,33 @@ class SufficientStatistics:
     def where(self, keep: np.ndarray) -> "SufficientStatistics":
         sites = self.sites[keep].reset_index(drop=True)
         return SufficientStatistics(sites, self.span[keep], self.products[keep])
+
+    def covers(self, rows: pd.DataFrame, times: np.ndarray) -> np.ndarray:
+        """Return whether each row's time lies in the span that its site has had."""
+        first, last = np.append(self.span, [[1, 0]], 0)[self.find(rows)].T
+        return (first <= times) & (times <= last)
+
+    def less(self, weights: np.ndarray) -> "SufficientStatistics":
+        """Take `weights` (sites, k - 1) times each sample's first terms out of its last."""
+        change = np.tile(np.eye(self.products.shape[1]), (len(weights), 1, 1))
+        change[:, -1, :-1] = -weights
+        return replace(self, products=change @ self.products @ change.mT)
+
+    def __add__(self, other: "SufficientStatistics") -> "SufficientStatistics":
+        if other.sites.empty or self.sites.empty:
+            return self if other.sites.empty else other
+        both = pd.concat([self.sites, other.sites], ignore_index=True)
+        site = both.groupby(list(both), sort=False).ngroup().to_numpy()
+        products = np.zeros((site.max() + 1, *self.products.shape[1:]))
+        np.add.at(products, site, np.concatenate([self.products, other.products]))
+        span = (
+            pd.DataFrame(np.concatenate([self.span, other.span]))
+            .groupby(site)
+            .agg({0: "min", 1: "max"})
+        )
+        return SufficientStatistics(
+            both.drop_duplicates(ignore_index=True), span.to_numpy(), products
+        )
 
     def pruned(self, fewest: int) -> "SufficientStatistics":
         """Forget old sites with few reports, since a ship is a new site with each report."""

@@ -19,7 +19,7 @@ SHARED_IN_A_CELL = 0.5
 
 
 def one_for_each_step(
-    table: ObservationTable, gridded: Gridded, *, checked: bool
+    table: ObservationTable, gridded: Gridded, *, checked: bool, causal: bool = False
 ) -> ObservationTable:
     """Keep a site's nearest report to an instant, and for an interval its mean or extreme.
 
@@ -38,7 +38,9 @@ def one_for_each_step(
         )
     if checked:
         restless = [i for i, name in enumerate(gridded.variables) if is_restless(gridded.ds[name])]
-        rows = flags.without(rows, stuck(rows, rows["variable"].isin(restless)), Status.STUCK)
+        rows = flags.without(
+            rows, stuck(rows, rows["variable"].isin(restless), causal=causal), Status.STUCK
+        )
     if not (repeated := _repeats(rows, keys[:3])).any():
         return replace(table, rows=rows)
 

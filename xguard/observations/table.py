@@ -25,7 +25,6 @@ SCHEMA = {
     "variable": (WHOLE, "The number of what was measured, among the table's quantities."),
     "quantity": (TEXT, "Its name."),
     "station": (TEXT, "The station's identifier, or empty."),
-    "on_grid": (FLAG, "The value is from a field on the grid's dimensions, and has no station."),
     "trajectory": (WHOLE, "The position among the grid's trajectories."),
     "step": (WHOLE, "The grid's step. A mean over several belongs to the one in which it ends."),
     "offset": (NUMBER, "Steps from the centre of that step to the time, or to a mean's end."),
@@ -53,6 +52,7 @@ SCHEMA = {
     "measured": (NUMBER, "The value before the anamorphosis."),
     "anomaly": (NUMBER, "The value less the climate's mean."),
     # The comparison with the grid adds these.
+    "first_guess": (NUMBER, "H(x) of the grid's own frames, or NaN where it has no value."),
     "departure": (NUMBER, "The value less the grid's, or NaN if the grid has none worth using."),
     "trusted": (FLAG, "The grid has a value there, and the departure is no outlier."),
     "background_weight": (NUMBER, "The share of the grid's anomalies that counts."),
@@ -91,6 +91,7 @@ class Status(IntEnum):
     FAR_FROM_THEIR_NEIGHBOURS = 15
     FAR_FROM_THE_ENSEMBLE = 16
     STUCK = 17
+    HELD_FOR_THE_NEXT_CALL = 18
 
     @property
     def text(self) -> str:
@@ -153,6 +154,7 @@ class Reports:
     steps: np.ndarray  # These are the steps of all time labels, with or without a value.
     times: np.ndarray | None  # These are the first source's own labels.
     places: list[xr.Dataset]  # These hold each source's times and places, if they were asked for.
+    held: int = 0  # This many reports, at the end, were held by a restart.
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,12 @@ class ObservationTable:
             return self
         operator = None if self.operator is None else self.operator[keep]
         return replace(self, rows=self.rows[keep], operator=operator)
+
+    @staticmethod
+    def joined(parts: Sequence["ObservationTable"]) -> "ObservationTable":
+        """Put together tables that were selected from one."""
+        operator = sparse.vstack([part.operator for part in parts], format="csr")
+        return replace(parts[0], rows=pd.concat([part.rows for part in parts]), operator=operator)
 
     def rejecting(self, unwanted: np.ndarray, status: Status) -> "ObservationTable":
         """Flag the `unwanted` rows, and return the others."""

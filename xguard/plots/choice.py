@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from xguard.arguments import listed
 from xguard.grid.axes import MEMBER_DIMS, as_dataset, find
-from xguard.grid.units import conversion
+from xguard.grid.units import conversion_between
 from xguard.observations.io.sources import Source, read_observations
 from xguard.plots import curves, ensembles
 
@@ -120,6 +120,5 @@ def _beside(
         return None
     if not isinstance(reference, xr.DataArray) or reference.dims != (time,):
         raise ValueError(f"Give reference= as a DataArray along {time!r} alone, at the same point.")
-    own, wanted = (values.attrs.get("units") for values in (reference, field))
-    factor, offset = conversion(own, wanted, "The reference")
+    factor, offset = conversion_between(reference, field, "The reference")
     return factor * reference.reindex({time: field[time].values}) + offset

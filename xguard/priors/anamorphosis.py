@@ -14,6 +14,8 @@ POWERS = torch.linspace(1, 0.25, 31).tolist()
 ROUNDING = 1e-4  # Packing can leave a zero off by this share of the largest value.
 PILE = 0.005  # Values pile up at a limit if this share of them lies NEAR it.
 NEAR = 0.02  # This is in standard deviations.
+UNDERSHOOT = 0.5  # So is this.
+FEWEST_EXPECTED = 100
 WHOLES = (1.0, 100.0)  # A fraction ends at one of these.
 MOST_SAMPLES = 2**20
 
@@ -74,7 +76,12 @@ def _kept_limits(columns: Tensor, sample: Tensor, own: Limits) -> tuple[float, f
     def piles_at(limit: float) -> bool:
         return float(((sample - limit).abs() < near).double().mean()) > PILE
 
-    if bool((columns < -slack).any()) or not (own.never_negative or piles_at(0)):
+    # A model's numerics leave small negative values in what cannot be negative.
+    allowed = max(slack, UNDERSHOOT * float(sample.std()) * own.never_negative)
+    # A Gaussian like the record would have this many values below zero, where the record has none.
+    expected = len(sample) * float(torch.special.ndtr(-sample.mean() / sample.std()))
+    bounded = own.never_negative or piles_at(0) or expected > FEWEST_EXPECTED
+    if bool((columns < -allowed).any()) or not bounded:
         return -math.inf, math.inf
     whole = next((w for w in WHOLES if not bool((columns > w + slack).any())), math.inf)
     return 0.0, whole if own.fraction or piles_at(whole) else math.inf

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 import xarray as xr
 
-from xguard.arguments import listed
+from xguard.arguments import listed, refuse
 from xguard.grid.calendars import DAY
 from xguard.grid.forcing import Forcing
 from xguard.grid.gridded import Gridded
+from xguard.grid.placeholders import require_plausible_record
 from xguard.grid.signature import Signature, day_of_year
 from xguard.grid.structured import Grid
-from xguard.grid.units import is_temperature
+from xguard.grid.units import fraction_basis, is_temperature
 from xguard.grid.variables import is_rain
 from xguard.priors.anamorphosis import Limits
 from xguard.priors.frames import MEMORY_LIMIT, Frames
@@ -34,7 +35,12 @@ NEVER_NEGATIVE = re.compile(
     r"precipitation|rainfall|snowfall|humidity|wind_speed|concentration|fraction|mixing_ratio"
     r"|thickness|snow_amount|runoff|optical_depth|moisture|significant_height"
 )
-SIGNED = re.compile(r"anomal|tendency|change|difference|minus")
+SIGNED = re.compile(r"anomal|tendency|change|difference|minus|departure|increment|_flux_|log")
+# These are the names of CMIP, ECMWF and NCEP, which may end in a level.
+NEVER_NEGATIVE_NAME = re.compile(
+    r"(hus|huss|hur|hurs|q|qv|sh|shum|r|rh|rhum|sfcwind|wspd|ws|si|prw|tcwv|pr_wtr|clt|tcc|cl[wi]"
+    r"|snd|snw|sd|swe|siconc|sic|sithick|mrso|mrsos|swvl|aod|od550aer|chl|swh|cape|pm)_?\d*m?"
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,12 @@ class GriddedRecord:
         steps: np.ndarray,
         forcing: Forcing | None = None,
         lag: int = 1,
+        bounds: Bounds | None = None,
     ) -> None:
+        self.bounds = bounds or {}
+        if not isinstance(self.bounds, Mapping) or set(self.bounds) - set(gridded.variables):
+            known = listed(gridded.variables)
+            refuse("bounds", bounds, f"(lower, upper) for some of {known}, with None for no limit")
         if len(gridded.variable_of) > MOST_CHANNELS:
             raise ValueError(
                 f"The record has {len(gridded.variable_of)} fields, counting each level of each "
@@ -90,6 +101,7 @@ class GriddedRecord:
                 row += len(part)
             if self.forcing:
                 drivers.append(self.forcing.drivers(wanted, self.cases[case][0], wanted))
+        self._require_plausible(values, steps)
         for step, frame in zip(steps.tolist(), values, strict=True):
             if self._empty.get(step, True):
                 self._empty[step] = bool(np.isnan(frame).all())
@@ -101,13 +113,28 @@ class GriddedRecord:
         forced = torch.from_numpy(np.concatenate(drivers)) if drivers else None
         return Frames(*map(torch.from_numpy, arrays)).replacing(drivers=forced)
 
-    def layout(self, bounds: Bounds | None = None, static: Sequence[Hashable] = ()) -> Layout:
-        gridded, bounds = self.gridded, bounds or {}
-        if not isinstance(bounds, Mapping) or set(bounds) - set(gridded.variables):
-            raise ValueError(
-                f"bounds={bounds!r}: give (lower, upper) for some of {listed(gridded.variables)}, "
-                "with None for no limit."
+    def _require_plausible(self, values: np.ndarray, steps: np.ndarray) -> None:
+        """Refuse placeholders and wild values, unless the user's `bounds` vouch for them."""
+        gridded, clock = self.gridded, self.gridded.clock
+        fields = values.reshape(len(values), len(gridded.variable_of), -1)
+        for channel, number in enumerate(gridded.variable_of):
+            name, frames = gridded.variables[number], fields[:, channel]
+            given = limits_of(gridded.ds[name], range(0), self.bounds.get(name)).given
+            if (
+                name in self.bounds
+                and given
+                and not ((frames < given[0]) | (frames > given[1])).any()
+            ):
+                continue
+            require_plausible_record(
+                frames,
+                gridded.ds[name],
+                lambda row: clock.text(steps[row]),
+                dated=bool(clock.calendar),
             )
+
+    def layout(self, static: Sequence[Hashable] = ()) -> Layout:
+        gridded, bounds = self.gridded, self.bounds
         limits = [
             limits_of(gridded.ds[name], channels, bounds.get(name))
             for name, channels in zip(gridded.variables, gridded.channels, strict=True)
@@ -160,10 +187,13 @@ def limits_of(
         return Limits(channels, given=limits)
     if is_temperature(variable.attrs.get("units")):
         return Limits(channels, given=(-math.inf, math.inf))
-    standard = str(variable.attrs.get("standard_name", ""))
-    known = NEVER_NEGATIVE.search(standard) and not SIGNED.search(standard)
+    standard, name = str(variable.attrs.get("standard_name", "")), str(variable.name).lower()
+    words = f"{name} {standard} {variable.attrs.get('long_name', '')}".lower().replace(" ", "_")
+    known = NEVER_NEGATIVE.search(words) or NEVER_NEGATIVE_NAME.fullmatch(name)
+    signed = SIGNED.search(f"{name} {standard}" if standard else words)
     return Limits(
         channels,
-        never_negative=bool(known) or is_rain(variable),
+        never_negative=bool((known or fraction_basis(variable)) and not signed)
+        or is_rain(variable),
         fraction="area_fraction" in standard or standard == "relative_humidity",
     )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import xarray as xr
@@ -12,6 +13,7 @@ from xguard.grid.alignment import laid_out_like
 from xguard.grid.axes import as_dataset, find_axes
 from xguard.grid.calendars import calendar_of
 from xguard.grid.output import field_of
+from xguard.grid.placeholders import require_no_marks
 from xguard.grid.structured import place_grid
 from xguard.observations.given_errors import Error, given_for
 from xguard.verification.ensemble import START, ScoredEnsemble
@@ -65,6 +67,7 @@ def grid_pairs(
             f"The reference has no frame from {times.min()} to {times.max()}. Give one that "
             "overlaps the ensemble."
         )
+    reference = reference.assign({name: _without_marks(reference[name]) for name in names})
     truths = laid_out_like(layout, axes, reference, times)
     earlier = (
         laid_out_like(layout, axes, reference, frames[START].values)
@@ -96,6 +99,13 @@ def grid_pairs(
         # Hindcasts repeat their times, so those only label the frames.
         pairs[name] = own.drop_indexes(dim, errors="ignore").rename_dims({dim: "frame"})
     return pairs
+
+
+def _without_marks(field: xr.DataArray) -> xr.DataArray:
+    """Refuse a placeholder among the reference's values, when they are computed."""
+    check = partial(require_no_marks, name=field.name, where="of the reference")
+    data = field.data
+    return field.copy(data=data.map_blocks(check, meta=data) if field.chunks else check(data))
 
 
 def on_the_grid(region: xr.DataArray, ensemble: ScoredEnsemble) -> xr.DataArray:

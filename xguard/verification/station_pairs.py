@@ -19,9 +19,6 @@ from xguard.observations.table import PLACE, ObservationTable, Status
 from xguard.verification.ensemble import LEAD, START, ScoredEnsemble
 from xguard.verification.grid_pairs import on_the_grid
 
-# In fewer times than this, a mean departure is mostly the ensemble's own error.
-FEWEST_FOR_BIAS = 30
-
 
 def station_pairs(
     ensemble: ScoredEnsemble,
@@ -36,9 +33,17 @@ def station_pairs(
     gridded = ensemble.gridded
     table = _checked(ingest(gridded, obs, keep_places=True, **reading), ensemble, qc)
     rows, flags, known, reports = table.rows, table.flags, table.quantities, table.reports
-    own_bias = isinstance(bias, str) and bias == "station"
     details = {"pairing": ", ".join(reports.pairing)}
-    if bias is not None and not own_bias:
+    if isinstance(bias, str) and bias == "station":
+        raise ValueError(
+            "bias='station' would learn from the ensemble, and so hide its errors. Leave bias= "
+            "out, or give bias=record.guard.learn_bias(obs)."
+        )
+    if bias is None:
+        details["bias"] = (
+            "none removed; for the stations' own, give bias=record.guard.learn_bias(obs)"
+        )
+    else:
         rows, count = _debiased(rows, ensemble, bias)
         details["bias"] = f"removed at {count} stations by the table"
 
@@ -51,26 +56,18 @@ def station_pairs(
         raise ValueError(
             f"No observation meets the ensemble ({flags.others}). Check their times and places."
         )
-    labels, pairs, relieved = places(reports), {}, 0
+    labels, pairs = places(reports), {}
     for number in np.unique(rows["variable"].to_numpy()[row]):
         own = rows["variable"].to_numpy()[row] == number
         met = rows.iloc[row[own]]
         pair = _paired(ensemble, rows, met, operator[row[own]], frame[own])
-        if own_bias:
-            pair, count = _less_own_bias(pair, met)
-            relieved += count
+
         for name in ("station", "lat", "lon"):
             if name in labels.variables:
                 pair.coords[name] = "pair", labels[name].values[met.index]
         for label, region in regions.items():
             pair.coords[label] = "pair", _region_of(met, region, ensemble)
         pairs[gridded.variables[number]] = pair
-    if own_bias:
-        details["bias"] = (
-            f"their mean departure from the ensemble removed at {relieved} stations"
-            if relieved
-            else "none removed, for too few times; give bias=record.guard.learn_bias(obs)"
-        )
     return pairs, details
 
 
@@ -100,8 +97,8 @@ def _debiased(
     low = rows["value"].to_numpy() - np.nan_to_num(bias)
     high, variable = low + np.sqrt(variance), rows["variable"].to_numpy()
     if transform:  # The table holds for values after the anamorphosis.
-        warps = rows["power"].to_numpy() < 1
-        low, high = (np.where(warps, transform.inverse(v, variable), v) for v in (low, high))
+        skewed = rows["power"].to_numpy() < 1
+        low, high = (np.where(skewed, transform.inverse(v, variable), v) for v in (low, high))
     noise = rows["truth_error"].where(rows["truth_error"].notna(), high - low)
     return rows.assign(truth=low, truth_error=noise), len(np.unique(site[site >= 0]))
 
@@ -159,7 +156,7 @@ def _paired(
     )
     own_mean = "pair", truth.groupby(site).transform("mean").to_numpy()
     pair["climate"] = own_mean if ensemble.climate is None else seen(ensemble.climate)
-    pair.attrs["own_climate"] = ensemble.climate is None
+
     if ensemble.starts is not None:
         values = rows.set_index(["trajectory", "site", "step"])["truth"]
         earlier = pd.MultiIndex.from_arrays([*site, ensemble.starts[frame]])
@@ -172,29 +169,6 @@ def _paired(
     if ensemble.gridded.axes.trajectory:
         pair.coords["trajectory"] = "pair", ensemble.gridded.trajectories[met["trajectory"]]
     return pair
-
-
-def _less_own_bias(pair: xr.Dataset, met: pd.DataFrame) -> tuple[xr.Dataset, int]:
-    site = np.unique(met["site"], return_inverse=True)[1]
-    enough = (met["step"].groupby(site).nunique() >= FEWEST_FOR_BIAS) & ~met["on_grid"].groupby(
-        site
-    ).any()
-    if not enough.any():
-        return pair, 0
-
-    def site_means(departure: np.ndarray) -> np.ndarray:
-        means = pd.Series(departure).groupby(site).mean()
-        return means.where(enough, 0).fillna(0).to_numpy()[site]
-
-    departure = pair.truth - pair.members.mean("realization")
-    whole = departure.data.rechunk(-1) if departure.chunks else None
-    bias = (
-        site_means(departure.values) if whole is None else whole.map_blocks(site_means, meta=whole)
-    )
-    shifted = ["truth", "persistence", *["climate"] * pair.attrs["own_climate"]]
-    return pair.assign({n: pair[n] - xr.Variable("pair", bias) for n in shifted if n in pair}), int(
-        enough.sum()
-    )
 
 
 def _region_of(met: pd.DataFrame, region: xr.DataArray, ensemble: ScoredEnsemble) -> np.ndarray:

@@ -8,7 +8,14 @@ import numpy as np
 import xarray as xr
 
 from xguard.arguments import listed
-from xguard.grid.axes import bounds_names, bounds_of, cell_method, find, is_vertical
+from xguard.grid.axes import (
+    bounds_names,
+    bounds_of,
+    cell_method,
+    find,
+    is_vertical,
+    with_standard_axes,
+)
 from xguard.observations.io.dataframes import parse_dates
 from xguard.observations.io.decoding import decoded
 from xguard.observations.io.ragged import (
@@ -177,21 +184,33 @@ def _standardised(
     labels: Variables = {n: v for n, v in view.items() if n not in {*names, *found.values()}}
     owners = {str(name): name for name in labels} | found
     labels |= {new: ds[old].variable.to_base_variable() for new, old in found.items() if old}
-    for new, old in owners.items():
-        labels |= _split_bounds(ds, new, old, names)
-    labels = {name: v for name, v in labels.items() if name not in bounds_names(ds)}
 
+    own = {old: new for new, old in found.items() if old in ds.variables and new in ROLES}
+    # A dimension that only one of the three lies along is another name for it.
+    along = [(dim, new) for old, new in own.items() for dim in ds[old].dims]
+    own |= {dim: new for dim, new in along if sum(dim == other for other, _ in along) == 1}
+    values = {name: view[name].copy(deep=False) for name in names}
+    for variable in values.values():
+        variable.attrs = with_standard_axes(variable.attrs, own)
+    for new, old in owners.items():
+        labels |= _split_bounds(ds, new, old, values)
+    labels = {name: v for name, v in labels.items() if name not in bounds_names(ds)}
+    part = _dataset(_parsed(labels) | values, labels)
+    return part.assign_attrs(attrs)
+
+
+def _parsed(labels: Variables) -> Variables:
+    """Parse times that are written as text, and make impossible positions missing."""
+    labels = dict(labels)
     for name in {"time", "time_lower", "time_upper"} & set(labels):
         values = labels[name].values
         if values.dtype.kind == "O" and _are_written_dates(values):
-            labels[name] = xr.Variable(
-                labels[name].dims, parse_dates(values.ravel()).reshape(values.shape)
-            )
+            dates = parse_dates(values.ravel()).reshape(values.shape)
+            labels[name] = xr.Variable(labels[name].dims, dates)
     for name, limit in (("lat", 90 + 1e-4), ("lon", 720)):
         if name in labels:
             labels[name] = _possible(labels[name], name, limit)
-    part = _dataset(labels | {name: view[name] for name in names}, labels)
-    return part.assign_attrs(attrs)
+    return labels
 
 
 def _are_written_dates(values: np.ndarray) -> bool:
@@ -212,11 +231,11 @@ def _possible(degrees: xr.Variable, name: str, limit: float) -> xr.Variable:
     return degrees.copy(data=values)
 
 
-def _split_bounds(ds: xr.Dataset, new: str, old: Hashable, names: list[Hashable]) -> Variables:
+def _split_bounds(ds: xr.Dataset, new: str, old: Hashable, values: Variables) -> Variables:
     """Turn the bounds of `old` into two coordinates, unless all values are at points."""
     if old not in ds.variables or bounds_of(ds.variables[old]) not in ds.variables:
         return {}
-    methods = {cell_method(ds.variables[name].attrs, new) for name in names}
+    methods = {cell_method(variable.attrs, new) for variable in values.values()}
     if methods == {"point"} or (new != "time" and "mean" not in methods):
         return {}
     bounds = ds.variables[bounds_of(ds.variables[old])]

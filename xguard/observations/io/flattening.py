@@ -9,7 +9,7 @@ import xarray as xr
 from xguard.arguments import listed
 from xguard.grid.axes import cell_method
 from xguard.grid.calendars import calendar_of, numbers_in_calendar, to_labels
-from xguard.grid.units import conversion
+from xguard.grid.units import conversion_between
 from xguard.observations.io.cf import SIDES
 from xguard.observations.io.decoding import RANGES
 
@@ -89,10 +89,10 @@ def _like(variable: xr.Variable, first: xr.Variable, name: Hashable) -> np.ndarr
     if not values.size or _is_text(variable) or _is_text(first):
         return values.astype(str).astype(object) if values.dtype.kind != "O" else values
     if values.dtype.kind in "fiu" and first.dtype.kind in "fiu":
-        units = [
-            None if name in ("lat", "lon") else v.attrs.get("units") for v in (variable, first)
-        ]
-        factor, offset = conversion(units[0], units[1], f"In one source, {name!r}")
+        if name in ("lat", "lon"):
+            return values
+        pair = (xr.DataArray(each, name=name) for each in (variable, first))
+        factor, offset = conversion_between(next(pair), next(pair), f"In one source, {name!r}")
         return values if (factor, offset) == (1, 0) else values * factor + offset
     calendars = calendar_of(values), calendar_of(first.values)
     if calendars[0] == calendars[1] and values.dtype.kind == first.dtype.kind:

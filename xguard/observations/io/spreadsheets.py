@@ -47,7 +47,7 @@ def read_csv(path: str | os.PathLike[str]) -> xr.Dataset:
         sep=r"\s+" if delimiter == " " else delimiter,
         skiprows=skipped,
         names=range(len(names) + 1),
-        dtype=str if commas else dict.fromkeys(labels, "category"),
+        dtype=str if commas else dict.fromkeys(labels, str),
     )
     frame.index += skipped + 1  # The index then holds line numbers, for messages.
     frame = _without_remarks(frame, header)
