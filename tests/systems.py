@@ -17,6 +17,16 @@ from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
 from xguard.priors.gaussian import GaussianPrior
 from xguard.training.record import GriddedRecord
 
+# Tests against an exact posterior draw this many members, after this many known frames.
+MEMBERS, KNOWN = 3000, 8
+ERROR = 0.3
+
+
+def assert_moments(ensemble, mean, variance):
+    """Compare to within the sampling noise of MEMBERS members."""
+    assert rms((ensemble.u.mean("realization") - mean) / np.sqrt(variance)) < 0.055
+    np.testing.assert_allclose(ensemble.u.var("realization", ddof=1), variance, rtol=0.12)
+
 
 def rms(values):
     return float(np.sqrt(np.mean(np.square(np.asarray(values)))))

@@ -23,7 +23,7 @@ LAYERS = [
     {"priors"},
     {"nn"},
     {"grid"},
-    {"version", "files", "arguments", "registry", "trees", "krylov", "summary"},
+    {"version", "files", "arguments", "registry", "trees", "krylov", "summary", "cache"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 TENSORS_ONLY = ("nn", "priors", "assimilation", "guard")

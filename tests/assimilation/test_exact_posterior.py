@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from systems import line, rms
+from systems import ERROR, KNOWN, MEMBERS, assert_moments, line, rms
 
 from xguard.assimilation import linalg
 
-MEMBERS, ERROR, KNOWN, FRAMES = 3000, 0.3, 8, 5
+FRAMES = 5
 
 
 @pytest.fixture(params=["model", "untrained_diffusion"])
@@ -25,12 +25,6 @@ def case(system):
     values[KNOWN + 1] = np.nan  # a step without observations
     variance = np.where(np.arange(len(values)) < KNOWN, 1e-10, ERROR**2)[:, None]
     return line(values[:KNOWN]), line(values[KNOWN:], KNOWN), values, variance
-
-
-def assert_moments(ensemble, mean, variance):
-    """To within the sampling noise of this many members."""
-    assert rms((ensemble.u.mean("realization") - mean) / np.sqrt(variance)) < 0.055
-    np.testing.assert_allclose(ensemble.u.var("realization", ddof=1), variance, rtol=0.12)
 
 
 def test_forecast(system, exact, case):

@@ -4,8 +4,9 @@ import logging
 import os
 import signal
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
 import dask
@@ -134,20 +135,69 @@ def test_the_command_takes_an_address(cluster, record, tmp_path, capsys):
     assert xr.load_dataset(output).air.notnull().all()
 
 
-@pytest.mark.parametrize("name", ["forecast", "analysis"])
-def test_a_worker_killed_in_mid_run_changes_nothing(client, calls, name):
-    pids, lazy = client.run(os.getpid), calls[name](chunks={"realization": 5, "time": 1})
+def test_analyses_that_take_turns_do_not_deadlock(client, system):
+    """With two threads, as on any GPU worker, a task holds a lock that helpers need too."""
+    truth = xr.concat([system.simulate(8, seed) for seed in range(3)], "trajectory")
+    options = {"model": system.model(), "error": 0.2, "members": 8, "seed": 0}
+
+    def call(**more):
+        return truth.isel(time=slice(4)).guard.assimilate(truth.u[:, 4:, ::3], **options, **more)
+
+    def with_threads(count):
+        torch.get_num_threads = (lambda: count) if count > 1 else torch._C.get_num_threads
+
+    client.run(with_threads, 2)
+    try:
+        result = client.compute(call(chunks={"realization": 4})).result(timeout=120)
+    finally:
+        client.run(with_threads, 1)
+    assert_as_alone(result, call)
+
+
+@pytest.mark.parametrize("role", ["coordinator", "helper"])
+def test_an_analysis_survives_the_death_of_each_role(client, calls, role, tmp_path):
+    def dying(mark):
+        from xguard.execution import cluster
+
+        def die_once():
+            with suppress(FileExistsError):
+                mark.touch(exist_ok=False)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def watched(name, function):
+            def call(*arguments, **options):
+                counts[name] += 1
+                if role == name and counts[name] > 2:
+                    die_once()
+                return function(*arguments, **options)
+
+            return call
+
+        counts = Counter()
+        cluster.ClusterExecutor._shared = watched("coordinator", cluster.ClusterExecutor._shared)
+        cluster._Whole.work = property(
+            watched("helper", lambda self: vars(self)["work"]),
+            lambda self, work: vars(self).update(work=work),
+        )
+
+    client.run(dying, tmp_path / "died")
+    result = client.compute(calls["analysis"](chunks=CHUNKS)).result(timeout=180)
+    assert (tmp_path / "died").exists()
+    assert_as_alone(result, calls["analysis"])
+
+
+def test_a_forecast_survives_the_death_of_a_worker(client, calls):
+    pids, lazy = client.run(os.getpid), calls["forecast"](chunks={"realization": 5, "time": 1})
+
+    def busy():
+        held = client.has_what().items()
+        return [w for w, keys in held if "sample" in str(keys) or "getitem" in str(keys)]
+
     with ThreadPoolExecutor() as pool:
         running = pool.submit(lazy.compute)
-        while not (
-            held := [
-                w
-                for w, keys in client.has_what().items()
-                if "sample" in str(keys) or "getitem" in str(keys)
-            ]
-        ):
+        while not (held := busy()):
             assert not running.done()
             time.sleep(0.002)
         os.kill(pids[held[0]], signal.SIGKILL)
         assert not running.done()
-        assert_as_alone(running.result(300).copy(), calls[name])
+        assert_as_alone(running.result(300).copy(), calls["forecast"])

@@ -1,5 +1,7 @@
 """Calls joined by a restart file, and hindcasts, against the single calls that they stand for."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ import xarray as xr
 from systems import rms, stations
 
 import xguard
+from xguard.files import locked
 
 DAYS = pd.date_range("2003-01-01", periods=30)
 
@@ -84,7 +87,7 @@ def test_biases_are_learned_across_calls_and_no_report_counts_twice(truth, model
     options = {"model": model, "restart": path, "members": 8, "seed": 0}
     for last in (4, 9, 14):
         truth.guard.assimilate(obs.sel(time=slice(DAYS[0], DAYS[last])), **options)
-    sums = xr.load_dataset(path, group="departures")
+    sums = xr.load_dataset(path, group="period_departures")
     assert sums.products[sums.station != "", 0, 0].values.tolist() == [15] * 12
     ahead = truth.sel(time=slice(DAYS[14])).guard.assimilate(obs.sel(time=[DAYS[15]]), **options)
     plain = truth.sel(time=slice("2002")).guard.assimilate(
@@ -158,6 +161,85 @@ def test_a_refused_call_leaves_the_file_as_it_was(record, model, obs, path):
     assert path.read_bytes() == before
 
 
+def table_of(obs, day):
+    return obs.sel(time=[DAYS[day]]).to_dataframe().reset_index().rename(columns={"tas": "air (C)"})
+
+
+@pytest.mark.parametrize(
+    ("days", "value"), [(365, 1.0), (365, np.nan), (1, np.nan), (30, 1.0), (-36500, 1.0)]
+)
+@pytest.mark.parametrize("first", [True, False])
+def test_one_stray_row_does_not_move_a_cycle(record, model, obs, path, days, value, first):
+    options = {"model": model, "error": 0.3, "members": 8, "seed": 0, "restart": path}
+    if not first:
+        record.guard.assimilate(table_of(obs, 0), **options)
+    today = table_of(obs, 1)
+    stray = today[:1].assign(time=DAYS[1] + pd.Timedelta(days=days), **{"air (C)": value})
+    assert record.guard.assimilate(pd.concat([today, stray]), **options).time.values == DAYS[1]
+    assert record.guard.assimilate(table_of(obs, 2), **options).time.values == DAYS[2]
+
+
+def test_a_whole_day_in_the_wrong_year_is_refused(record, model, obs, path):
+    record.guard.assimilate(table_of(obs, 0)[:1], model=model, restart=path)
+    wrong = table_of(obs, 1)[:1].assign(time=pd.Timestamp("2004-01-02"))
+    with pytest.raises(ValueError, match=r"gap of 366 steps.*time="):
+        record.guard.assimilate(wrong, model=model, restart=path)
+
+
+@pytest.mark.parametrize("again", [False, True])
+def test_an_early_report_is_used_with_the_others_of_its_day(record, model, obs, tmp_path, again):
+    def cycle(name, *days):
+        options = {"model": model, "error": 0.3, "members": 8, "seed": 0, "feedback": True}
+        return [record.guard.assimilate(day, restart=tmp_path / name, **options) for day in days]
+
+    today, tomorrow = table_of(obs, 0), table_of(obs, 1)
+    clean = cycle("clean.nc", today, tomorrow)
+    found = cycle("early.nc", pd.concat([today, tomorrow[:1]]), tomorrow[1 - again :])
+    for (analysis, _), (expected, _) in zip(found, clean, strict=True):
+        xr.testing.assert_allclose(analysis, expected, atol=1e-3)
+    assert found[0][1].status[-1] == "held for the next call"
+    assert sorted(found[1][1].station.values) == sorted(obs.station.values)
+    assert (found[1][1].status == "used").all()
+
+
+def test_a_stray_date_does_not_stretch_a_period(record, model, obs, capsys):
+    table = pd.concat([table_of(obs, day) for day in range(5)], ignore_index=True)
+    table.loc[[0, 1], "time"] = pd.to_datetime(["1903-01-01", "2030-01-01"])
+    assert record.guard.assimilate(table, model=model, members=2).sizes["time"] == 5
+    assert "1903-01-01, 2030-01-01" in capsys.readouterr().err
+
+
+def test_two_jobs_cannot_share_a_restart(record, model, obs, path):
+    with locked(path), pytest.raises(BlockingIOError, match="Another job"):
+        record.guard.assimilate(table_of(obs, 0), model=model, restart=path)
+
+
+def test_a_forecast_from_one_frame_has_the_members_whole_history(system, path, tmp_path, cache):
+    truth = xr.concat([system.simulate(8, seed) for seed in (1, 2)], "trajectory")
+    truth = truth.assign_coords(trajectory=[0, 1])
+    known, options = truth.isel(time=slice(4)), {"model": system.model(), "seed": 0}
+    whole = known.guard.forecast(3, members=4, **options)
+    for more in ({}, {"store": tmp_path / "out", "chunks": {"realization": 3}}):
+        known.guard.forecast(1, members=4, **options, **more).to_netcdf(tmp_path / "first.nc")
+        first = xr.load_dataset(tmp_path / "first.nc").u
+        np.testing.assert_allclose(first.guard.forecast(2, **options), whole.u[:, :, 1:], atol=1e-4)
+    some = first[[2, 0], 1].guard.forecast(2, **options)
+    np.testing.assert_allclose(some, whole.u[[2, 0], 1, 1:], atol=1e-4)
+
+    # A day's analysis continues as the restart does, even once that has moved on.
+    today = known.guard.assimilate(truth.u[:, [4], ::3], error=0.1, restart=path, **options)
+    ahead = known.guard.assimilate(time=slice(6), restart=path, **options)
+    np.testing.assert_allclose(today.guard.forecast(2, **options).u, ahead.u, atol=1e-4)
+
+    changed = first.copy(data=first + 1)
+    xr.testing.assert_equal(
+        *(ds.guard.forecast(1, **options) for ds in (changed, changed.drop_attrs()))
+    )
+    shutil.rmtree(cache)
+    with pytest.warns(UserWarning, match="fewer frames than the model's history"):
+        first.guard.forecast(1, **options)
+
+
 def test_other_files_are_not_overwritten(record, model, obs, tmp_path):
     path, options = tmp_path / "file.nc", {"model": model, "time": DAYS[0]}
     for write, message in [
@@ -206,7 +288,7 @@ def test_hindcasts_are_batched_and_lazy_over_trajectories(system, tmp_path):
 
 
 def test_the_default_prior_of_hindcasts_never_sees_what_they_forecast(truth):
-    spoiled = truth.where(truth.time < DAYS[1], 2 * truth)
+    spoiled = truth.where(truth.time < DAYS[1], truth + 5)
     results = [
         ds.guard.forecast(2, start=["2003-01-01", DAYS[5]], seed=0) for ds in (truth, spoiled)
     ]

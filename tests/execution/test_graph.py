@@ -212,7 +212,8 @@ def test_lazy_results_chain_without_computing_and_sample_once(calls, caplog):
     with dask.config.set(scheduler=refuse):
         analysis = calls["analysis"](chunks={"time": 4})
         forecast = analysis.guard.forecast(3, seed=0, chunks={"realization": 5})
-    with caplog.at_level("INFO", "xguard"):
+    with caplog.at_level("DEBUG", "xguard"):
+        caplog.clear()
         analysis, forecast = dask.compute(analysis, forecast)
     assert len(caplog.records) == 2 + 2
     xr.testing.assert_allclose(forecast, analysis.guard.forecast(3, seed=0), atol=1e-3)

@@ -119,7 +119,7 @@ def test_a_store_never_replaces_an_input(system, tmp_path):
     first = system.simulate(8).guard.forecast(3, store=path, **options)
     expected, opened = first.compute(), xr.open_zarr(path)
     (tmp_path / "link").symlink_to(path)
-    for start in (first, expected, opened, xr.load_dataset(path), opened.u + 0):
+    for start in (first, expected, opened, xr.load_dataset(path, engine="zarr"), opened.u + 0):
         for target in (path, tmp_path / "link"):
             with pytest.raises(FileExistsError, match="which this call also uses"):
                 start.guard.forecast(2, store=target, overwrite=True, **options)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import xarray as xr
 from systems import stations
@@ -33,7 +36,7 @@ def test_fit_takes_several_files_or_part_of_one(files, model, capsys):
     run("fit all.nc --variables air --period 2001 2002 --kind gaussian -o part")
     assert xguard.load("joined").hash == xguard.load("part").hash == model.hash
     run("info part")
-    assert repr(model) in capsys.readouterr().err
+    assert repr(model) in capsys.readouterr().out
 
 
 def test_an_interrupted_fit_writes_no_model_and_resumes(files, monkeypatch, capsys):
@@ -70,7 +73,7 @@ def test_commands_give_what_the_calls_give(files, record, output, capsys):
     xr.testing.assert_allclose(xr.load_dataset(output), expected)
     assert [path.name for path in files.glob("*out*")] == [output]
     run(f"info {output}")
-    assert "xguard_seed" in capsys.readouterr().err
+    assert "xguard_seed" in capsys.readouterr().out
 
 
 def test_a_cycle(files, record):
@@ -103,3 +106,49 @@ def test_errors_are_plain(files, command, code, message, capsys):
     assert found == code
     assert message in text
     assert not list(files.glob("*out*"))
+
+
+def test_a_cycle_advances_only_once_its_output_is_written(files, monkeypatch, capsys):
+    command = (
+        "assimilate 2002.nc --obs obs.nc --model prior --restart cycle.nc --time {0} {0} -o {0}.nc"
+    )
+    run(command.format("2003-01-01"))
+    before = (files / "cycle.nc").read_bytes()
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("xguard.commands._write_netcdf", full_disk)
+        assert failure(command.format("2003-01-02"), capsys)[0] == 1
+    assert (files / "cycle.nc").read_bytes() == before
+    run(command.format("2003-01-02"))
+    assert (files / "cycle.nc").read_bytes() != before
+    assert not list(files.glob(".*"))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "forecast 2002.nc --lead 1 -o ./2002.nc",
+        "forecast 2001.nc 2002.nc --lead 1 -o link.nc",
+        "assimilate 2002.nc --obs obs.nc -o obs.nc",
+        "assimilate 2002.nc --obs obs.nc --restart new.nc -o new.nc",
+        "fit 2002.nc --kind gaussian -o 2002.nc",
+        "verify 2001.nc 2002.nc -o 2002.nc",
+    ],
+)
+def test_no_output_replaces_an_input(files, command, capsys):
+    (files / "link.nc").hardlink_to("2002.nc")
+    before = {path: path.read_bytes() for path in files.iterdir()}
+    assert "which this call also uses" in failure(f"{command} --overwrite", capsys)[1]
+    assert {path: path.read_bytes() for path in files.iterdir()} == before
+
+
+def test_another_process_continues_a_result_of_the_default_model(files, monkeypatch):
+    monkeypatch.undo()  # Both processes then use the same cache folder.
+    grid, today, tomorrow = (str(files / name) for name in ("2002.nc", "today.nc", "tomorrow.nc"))
+    main(["forecast", grid, "--lead", "2", "-o", today])
+    command = [sys.executable, "-m", "xguard", "forecast", today, "--lead", "1", "-o", tomorrow]
+    subprocess.run(command, check=True)
+    assert len({xr.load_dataset(path).xguard_model_hash for path in (today, tomorrow)}) == 1

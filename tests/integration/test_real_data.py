@@ -31,7 +31,7 @@ def test_the_stations_example(real_data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["stations.py", *map(str, arguments)])
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "stations.py"))
-    assert "diffusion prior   RMSE" in capsys.readouterr().err
+    assert "diffusion prior   RMSE" in capsys.readouterr().out
     assert (tmp_path / "stations.png").stat().st_size > 10_000
 
 

@@ -19,9 +19,9 @@ def test_ks_forecasts_far_and_knows_its_error():
     error = ((result.mean("realization") - truth.u.isel(time=200)) ** 2).mean("x") ** 0.5
     spread = (9 / 8 * result.var("realization", ddof=1).mean("x")) ** 0.5
     assert result.xguard_model == "ks"
-    assert error.median() < 0.05 * rms(truth.u)
+    assert np.median(error) < 0.05 * rms(truth.u)
     # Errors grow at very different rates, so a mean would be that of one or two trajectories.
-    assert 0.75 < (spread / error).median() < 1.35
+    assert 0.75 < np.median(spread / error) < 1.35
 
 
 def test_ks_settles_from_a_cold_start(truth):
@@ -62,9 +62,9 @@ def test_burgers_forecasts_are_precise_and_know_their_error():
     truth = xguard.datasets.burgers(trajectories=16, seed=5).u
     result = truth[:, :1].guard.forecast(100, members=8, seed=0)
     error = metrics.rmsd(result.mean("realization"), truth)
-    assert error.median() < 1e-3 * truth.std()
+    assert np.median(error) < 1e-3 * truth.std()
     spread = result.var("realization", ddof=1).mean(("time", "x")) ** 0.5
-    assert 0.5 < (spread / error).median() < 2
+    assert 0.5 < np.median(spread / error) < 2
 
 
 def test_navier_stokes_keeps_its_climate():
@@ -92,7 +92,7 @@ def test_demo(tmp_path, monkeypatch, capsys):
     (tmp_path / "xguard-demo.nc").write_text("the user's own")
     main(["demo"])
     analysis = next(
-        row for row in capsys.readouterr().err.splitlines() if row.startswith("analysis")
+        row for row in capsys.readouterr().out.splitlines() if row.startswith("analysis")
     )
     error, spread, baseline = map(float, analysis.split()[1:4])
     assert error < 0.2 * baseline

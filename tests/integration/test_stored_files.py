@@ -54,6 +54,18 @@ def test_a_version_1_restart_continues_as_it_did(record, tmp_path):
     xr.testing.assert_allclose(result.mean("realization"), expected, atol=0.02)
 
 
+def test_a_version_2_restart_keeps_its_biases_and_its_early_report(record, tmp_path):
+    path = shutil.copy(STORED / "restart-2.nc", tmp_path)
+    obs, analysis, feedback = (
+        xr.load_dataset(STORED / "cycle-2.nc", group=g) for g in ("obs", "analysis", "feedback")
+    )
+    options = {"model": STORED / "gaussian-1.safetensors", "restart": path, "feedback": True}
+    result, table = record.guard.assimilate(obs, **options)
+    xr.testing.assert_allclose(result.mean("realization"), analysis, atol=0.08)
+    assert list(table.station.values) == ["b", "c", "a"]
+    assert table.bias.values == pytest.approx(feedback.bias.values, abs=0.02)
+
+
 def test_a_version_1_checkpoint_resumes(record, tmp_path):
     path = shutil.copy(STORED / "checkpoint-1.safetensors", tmp_path)
     before = xguard.load(STORED / "diffusion-1.safetensors").training["stages"]["mean"]

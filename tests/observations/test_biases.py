@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from scipy import ndimage, signal
-from systems import line, rms, stations, weather
-from test_exact_posterior import KNOWN
+from systems import KNOWN, line, rms, stations, weather
 
 import xguard
 

@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from systems import line, rms, weather
-from test_exact_posterior import ERROR, KNOWN, MEMBERS, assert_moments
+from systems import ERROR, KNOWN, MEMBERS, assert_moments, line, rms, weather
 
 HOURS = pd.date_range("2003-01-01", periods=48, freq="h")
 EXACT = {"error": 0.001, "members": 8, "seed": 0, "feedback": True}

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 
 import pytest
 import safetensors
@@ -84,7 +85,7 @@ def test_a_newer_format_asks_for_an_upgrade(saved):
         xguard.load(saved)
 
 
-def test_a_result_names_its_model_and_is_never_refitted(record, saved, model):
+def test_a_result_names_its_model_and_is_never_refitted(record, saved, model, cache):
     def as_in_a_new_process():
         catalogue._alive.clear()
         catalogue._recent.clear()
@@ -97,8 +98,12 @@ def test_a_result_names_its_model_and_is_never_refitted(record, saved, model):
     as_in_a_new_process()
     assert from_file.guard.forecast(1).xguard_model_hash == from_file.xguard_model_hash
     as_in_a_new_process()
+    unsaved = unsaved.assign_attrs(xguard_model="sha256:" + unsaved.xguard_model_hash)
+    assert unsaved.guard.forecast(1).xguard_model == unsaved.xguard_model
+    as_in_a_new_process()
+    shutil.rmtree(cache)
     with pytest.raises(FileNotFoundError, match="pass model="):
-        unsaved.assign_attrs(xguard_model="sha256:" + unsaved.xguard_model_hash).guard.forecast(1)
+        unsaved.guard.forecast(1)
     model.save(saved)
     with pytest.raises(ValueError, match="now holds"):
         from_file.guard.forecast(1)

@@ -147,11 +147,32 @@ def test_station_biases_and_gross_errors_are_removed(hindcasts, record, truth):
     expected = hindcasts.guard.verify(clean, bias=None).air_rmse.item()
     obs.tas[3, 735] = 300
     assert hindcasts.guard.verify(obs, bias=None).air_rmse > 1.5 * expected
-    for bias in ("station", record.guard.learn_bias(obs)):
-        found = hindcasts.guard.verify(obs, bias=bias)
-        assert found.air_rmse == pytest.approx(expected, rel=0.1)
-        assert "1 far from the climate" in found.xguard_observations
-    assert "learn_bias" in hindcasts.isel(forecast_reference_time=0).guard.verify(obs).xguard_bias
+    found = hindcasts.guard.verify(obs, bias=record.guard.learn_bias(obs))
+    assert found.air_rmse == pytest.approx(expected, rel=0.1)
+    assert "1 far from the climate" in found.xguard_observations
+    assert "learn_bias" in hindcasts.guard.verify(obs).xguard_bias
+
+
+def test_no_correction_is_learned_from_the_ensemble(record, truth, model):
+    forecast, obs = record.guard.forecast(31, model=model, seed=0, members=8), stations(truth)
+    warm = forecast.assign(air=forecast.air.copy(data=forecast.air + 5))
+    plain, worse = (each.guard.verify(obs) for each in (forecast, warm))
+    assert worse.air_bias - plain.air_bias == pytest.approx(5, abs=1e-3)
+    assert worse.air_skill_climatology < plain.air_skill_climatology - 0.5
+    with pytest.raises(ValueError, match="hide its errors"):
+        warm.guard.verify(obs, bias="station")
+
+
+@pytest.mark.parametrize("by", ["lead", "time", ["station", "lead"]])
+def test_a_file_is_scored_lazily_as_in_memory(record, truth, model, tmp_path, by):
+    forecast = record.guard.forecast(3, model=model, seed=0, members=4)
+    forecast.to_netcdf(path := tmp_path / "forecast.nc")
+    reference = stations(truth) if "station" in by else truth
+    lazy = xr.open_dataset(path, chunks={}).guard.verify(reference, by=by)
+    assert lazy.air_rmse.chunks
+    np.testing.assert_allclose(
+        lazy.air_rmse, forecast.guard.verify(reference, by=by).air_rmse, 1e-5
+    )
 
 
 def test_a_mean_over_time_meets_only_whole_forecasts(hindcasts, truth):
@@ -214,7 +235,7 @@ def test_the_command(hindcasts, truth, tmp_path, monkeypatch, capsys):
         xr.load_dataset("scores.nc"), hindcasts.guard.verify(truth, by="lead")
     )
     main(["verify", "ensemble.nc", "obs.nc", "--bias", "none"])
-    assert "air_spread_skill" in capsys.readouterr().err
+    assert "air_spread_skill" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from xguard.observations.io.provider_flags import GoodFlags
 from xguard.observations.io.sources import Source
 from xguard.observations.preprocessing import ObservationSettings, preprocess, require_observations
 from xguard.observations.quantities import Operators
-from xguard.observations.window import AssimilationWindow
+from xguard.observations.window import AssimilationWindow, observed_steps
 from xguard.transform import StateTransform
 
 
@@ -120,7 +120,9 @@ def assimilate(
         # Settle the period, and fit a prior if there is none.
         labelled = table.reports.steps if obs is not None or earlier else gridded.steps
         done = earlier.last if earlier else None
-        period = Period.of(time, clock, labelled, table["step"], cycle=bool(file), done=done)
+        period = Period.of(
+            time, clock, labelled, observed_steps(table), cycle=bool(file), done=done
+        )
         usable = gridded.steps if background else np.setdiff1d(gridded.steps, period.steps)
         require_room(
             gridded, options, min(len(period.steps), len(labelled)), coupled=not choice.window

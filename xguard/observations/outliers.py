@@ -2,6 +2,9 @@
 
 import numpy as np
 import pandas as pd
+from scipy.spatial import KDTree
+
+from xguard.observations.table import PLACE
 
 OUTLIER_LIMIT = 7.0  # An outlier is this many robust standard deviations from the median.
 FEWEST_FOR_MEDIAN = 3
@@ -9,6 +12,8 @@ MAD = 1.4826  # This turns a median absolute deviation into a Gaussian's standar
 SHORTEST_STUCK = 6  # A stuck sensor repeats itself at least this many times.
 UNLIKELY = 1e-9
 FINE = 0.1  # A station that reports many digits repeats itself less often than this.
+BUDDIES = 3
+BORNE_OUT = 1 / 3  # A departure is no outlier if most of its buddies show this share of it.
 
 
 def outlying(rows: pd.DataFrame, values: pd.Series, group: np.ndarray) -> np.ndarray:
@@ -52,7 +57,10 @@ def stuck(rows: pd.DataFrame, watched: pd.Series, *, causal: bool = False) -> np
 
 
 def outlying_departures(rows: pd.DataFrame, departure: np.ndarray) -> np.ndarray:
-    """Find departures from the grid so unlike their site's that nothing is learned from them."""
+    """Find departures from the grid so unlike their site's that nothing is learned from them.
+
+    One that neighbours share is not among them, since that is weather which the grid missed.
+    """
     values = pd.Series(departure, rows.index)
     at_site = values.groupby(rows["site"])
     regular = at_site.transform("count") >= 2 * FEWEST_FOR_MEDIAN
@@ -62,4 +70,21 @@ def outlying_departures(rows: pd.DataFrame, departure: np.ndarray) -> np.ndarray
     distance = (values - centre).abs()
     own, pooled = (distance.groupby(rows[key]).transform("median") for key in ("site", "variable"))
     scatter = np.maximum(MAD * np.maximum(own * regular, pooled), 0.25 * rows["climate_std"])
-    return (distance > OUTLIER_LIMIT * rows["tolerance"] * scatter).to_numpy()
+    far = (distance > OUTLIER_LIMIT * rows["tolerance"] * scatter).to_numpy(copy=True)
+    if far.any():
+        far[far] = ~_borne_out(rows, (values - centre).to_numpy(), far)
+    return far
+
+
+def _borne_out(rows: pd.DataFrame, departure: np.ndarray, suspect: np.ndarray) -> np.ndarray:
+    """Apply a buddy check: do the nearest reports of its step share each `suspect` departure?"""
+    frame = rows.groupby(["variable", "trajectory", "step"]).ngroup().to_numpy()
+    near = np.isin(frame, frame[suspect])
+    places = np.nan_to_num(rows.loc[near, PLACE].to_numpy(float))
+    # Frames are set so far apart that no search reaches from one to another.
+    reach = 2 * np.ptp(places, axis=0).sum() + 1
+    points = np.column_stack([places, 2 * reach * frame[near]])
+    ranks = list(range(2, 2 + BUDDIES))  # The nearest report is the suspect itself.
+    buddies = KDTree(points).query(points[suspect[near]], ranks, distance_upper_bound=reach)[1]
+    shares = np.append(departure[near], 0)[buddies] / departure[suspect, None]
+    return np.median(shares, axis=1) > BORNE_OUT

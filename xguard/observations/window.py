@@ -79,6 +79,14 @@ def at_instants(table: ObservationTable, gridded: Gridded) -> np.ndarray:
     return (table["duration"] == 0) & np.isin(table["variable"], instants)
 
 
+def observed_steps(table: ObservationTable) -> np.ndarray:
+    """Return the step of each row, and also the step at which each mean over several begins."""
+    step, offset, duration = table.rows[table["duration"] > 0][
+        ["step", "offset", "duration"]
+    ].T.values
+    return np.concatenate([table["step"], steps_within(step + offset, duration)[0].astype(int)])
+
+
 def as_intervals(rows: pd.DataFrame) -> pd.DataFrame:
     """Turn instants `between` steps into means over one step, which interpolate linearly."""
     between = rows["between"]
