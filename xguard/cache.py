@@ -41,8 +41,6 @@ def find_kept(digest: str) -> Path | None:
 
 def keep(digest: str, write: Callable[[Path], None]) -> None:
     """Have `write` make the file for this SHA-256, where only this user can read it."""
-    if find_kept(digest):
-        return
     try:
         _folder().mkdir(0o700, parents=True, exist_ok=True)
         write(_folder() / f"{digest}.safetensors")

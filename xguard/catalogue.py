@@ -78,7 +78,7 @@ def reference(model: Model) -> str:
         _recent.move_to_end(model.hash)
         while len(_recent) > 1 and sum(map(_bytes, _recent.values())) > RECENT_BYTES:
             _recent.popitem(last=False)
-    if model.source is None and not model.prior.code:
+    if model.source is None and not model.prior.code and not find_kept(model.hash):
         keep(model.hash, model.write)
     return model.source or HASH_PREFIX + model.hash
 

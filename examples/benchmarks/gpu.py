@@ -17,7 +17,6 @@ import xarray as xr
 from scipy import ndimage
 
 import xguard
-from xguard.summary import quietly
 
 ROOT = Path(__file__).parents[2]
 
@@ -94,8 +93,7 @@ def cases(short: bool) -> dict[str, tuple[str, Callable[[], Case]]]:
 
 def timed(case: Case, device: str) -> tuple[xr.Dataset | xguard.Model, float]:
     began = time.perf_counter()
-    with quietly():
-        result = case(device)
+    result = case(device)
     return result, time.perf_counter() - began
 
 

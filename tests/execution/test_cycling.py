@@ -219,10 +219,15 @@ def test_a_forecast_from_one_frame_has_the_members_whole_history(system, path, t
     truth = truth.assign_coords(trajectory=[0, 1])
     known, options = truth.isel(time=slice(4)), {"model": system.model(), "seed": 0}
     whole = known.guard.forecast(3, members=4, **options)
-    for more in ({}, {"store": tmp_path / "out", "chunks": {"realization": 3}}):
+    lazy = known.guard.forecast(1, members=4, chunks={"realization": 3}, **options)
+    np.testing.assert_allclose(lazy.guard.forecast(2, **options).u, whole.u[:, :, 1:], atol=1e-4)
+    for more in ({}, {"chunks": "auto"}, {"store": tmp_path / "out", "chunks": {"realization": 3}}):
+        shutil.rmtree(cache)
         known.guard.forecast(1, members=4, **options, **more).to_netcdf(tmp_path / "first.nc")
         first = xr.load_dataset(tmp_path / "first.nc").u
         np.testing.assert_allclose(first.guard.forecast(2, **options), whole.u[:, :, 1:], atol=1e-4)
+    stored = xr.open_zarr(tmp_path / "out").guard.forecast(2, **options)
+    np.testing.assert_allclose(stored.u, whole.u[:, :, 1:], atol=1e-4)
     some = first[[2, 0], 1].guard.forecast(2, **options)
     np.testing.assert_allclose(some, whole.u[[2, 0], 1, 1:], atol=1e-4)
 

@@ -11,7 +11,6 @@ from systems import rms, stations, weather
 
 import xguard
 from xguard.grid.gridded import Gridded
-from xguard.priors.autoregression import memory
 
 FAST = {"members": 8, "seed": 0}
 
@@ -212,7 +211,7 @@ def test_unwritten_cells_are_unknown(record, model):
 def test_a_result_beyond_memory_is_refused_with_the_chunks_to_use(record, truth, monkeypatch):
     with pytest.raises(MemoryError, match=r"takes 5.59 TiB.*chunks=\{'realization': \d+, 'time'"):
         record.guard.forecast(10**6, members=32_000)
-    monkeypatch.setattr(memory, "memory_limit", lambda: 300_000)
+    monkeypatch.setattr("xguard.execution.options.memory_limit", lambda: 300_000)
     with pytest.raises(MemoryError, match="chunks="):
         record.guard.assimilate(stations(truth), time="2003-01")
     with pytest.raises(MemoryError, match="Give members="):

@@ -9,7 +9,6 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-import torch
 import xarray as xr
 
 from xguard.assimilation.method import Method
@@ -18,7 +17,7 @@ from xguard.assimilation.state import State
 from xguard.execution.chunking import Chunking
 from xguard.execution.devices import Weights
 from xguard.execution.graph import Graph, ensemble_graph
-from xguard.execution.history import keep_history
+from xguard.execution.history import History
 from xguard.execution.options import Options
 from xguard.execution.plan import Segment, SharedInputs
 from xguard.execution.progress import compute_with_progress, current_client
@@ -103,46 +102,51 @@ def execute(
     labels = np.repeat(gridded.trajectories, len(runs) // len(gridded.trajectories))
     streams = [[stream_key(name, member) for member in options.members] for name in labels]
     build = partial(ensemble_graph, job.weights, job.method, shared, runs, streams, list(threads))
+    history = _history(job, runs, shared)
+
+    def labelled(samples: Any) -> xr.Dataset:
+        return history.named_in(label(samples), gridded.variables) if history else label(samples)
+
     if options.store:
         with locked(options.store.path):
-            return _stored(job, options.store, runs, shared, chunking, build, label)
+            return _stored(job, options.store, runs, shared, chunking, build, labelled, history)
     graph = build(chunking)
+    last = _last_states(graph) if history or options.keeps_state else []
     if options.lazy:
+        samples = history.kept_with(graph.samples, chunking, last) if history else graph.samples
         together = {1: chunks["trajectory"]} if "trajectory" in chunks else {}
-        return Outcome(label(graph.samples.rechunk(together)), ran=False)
-    last = _last_states(job, runs, graph)
+        return Outcome(labelled(samples.rechunk(together)), ran=False)
     samples, last, diagnostics, receipts = compute_with_progress(
         graph.receipts, graph.samples, last, _diagnostics(graph)
     )
-    result = _with_history(label(samples), job, runs, chunking, last)
-    return Outcome(result, samples, last, _joined(diagnostics), _devices(receipts))
+    if history:
+        history.keep(chunking, last)
+    return Outcome(labelled(samples), samples, last, _joined(diagnostics), _devices(receipts))
 
 
-def _is_short(job: Job, runs: Runs) -> bool:
-    """Return whether the result has too few frames to continue from. Hindcasts never count."""
+def _identity(job: Job, runs: Runs, shared: SharedInputs) -> dict[str, Any]:
+    """Return all that decides a run's samples."""
+    return {
+        "seed": job.options.seed,
+        "model": job.weights.token,
+        "method": repr(job.method),
+        "members": digest({"members": list(map(str, job.options.members))}, {}),
+        **inputs_of(runs, shared),
+    }
+
+
+def _history(job: Job, runs: Runs, shared: SharedInputs) -> History | None:
+    """Return a history if the result has too few frames to continue from. Hindcasts have none."""
     run, transform = runs[0][-1][1], job.transform
     plain = job.method.sequential and len(runs) == len(transform.gridded.trajectories)
-    return plain and run.steps[-1] + 1 - run.first < transform.model.prior.order
+    if not plain or run.steps[-1] + 1 - run.first >= transform.model.prior.order:
+        return None
+    identity = _identity(job, runs, shared)
+    return History.of(transform, job.options.members, int(run.steps[-1]), identity)
 
 
-def _last_states(job: Job, runs: Runs, graph: Graph) -> list[Any]:
-    wanted = job.options.keeps_state or _is_short(job, runs)
-    return [chain[-1] for chain in graph.states] if wanted else []
-
-
-def _with_history(
-    result: xr.Dataset, job: Job, runs: Runs, chunking: Chunking, states: Sequence[State]
-) -> xr.Dataset:
-    if not _is_short(job, runs):
-        return result
-    chains, order = iter(states), job.transform.model.prior.order
-    batches = [
-        torch.cat([next(chains).history[:, -order:] for _ in chunking.members]).unflatten(
-            0, (-1, len(batch))
-        )
-        for batch in chunking.batches
-    ]
-    return keep_history(result, torch.cat(batches, 1), job.transform, int(runs[0][-1][1].steps[-1]))
+def _last_states(graph: Graph) -> list[Any]:
+    return [chain[-1] for chain in graph.states]
 
 
 def _diagnostics(graph: Graph) -> list[Any]:
@@ -165,6 +169,7 @@ def _stored(
     chunking: Chunking,
     build: Callable[[Chunking, ZarrWriter], Graph],
     label: Label,
+    history: History | None,
 ) -> Outcome:
     """Sample into a store, or resume or reopen the same run there."""
     gridded, members = job.transform.gridded, job.options.members
@@ -173,14 +178,9 @@ def _stored(
         (len(members), len(runs), sum(lengths), gridded.size), dtype=shared.dtype, chunks=-1
     )
     skeleton, names = label(blank), [str(name) for name in gridded.variables]
-    identity: dict[str, Any] = {
-        "seed": job.options.seed,
-        "model": job.weights.token,
-        "method": repr(job.method),
-        "members": digest({"members": list(map(str, members))}, {}),
-        "labels": digest({str(k): list(map(str, v)) for k, v in skeleton.indexes.items()}, {}),
-        **inputs_of(runs, shared),
-    }
+    labels = {str(name): list(map(str, index)) for name, index in skeleton.indexes.items()}
+    identity = _identity(job, runs, shared)
+    identity["labels"] = digest(labels, {})
     earlier = store.earlier()
     # The first stores did not record the user's code, so a run that one began is taken on trust.
     if (code := job.transform.model.prior.code) and (not earlier or "code" in earlier):
@@ -205,9 +205,11 @@ def _stored(
         skeleton[name].encoding["chunks"] = sizes + fields[name].shape
     store.begin(skeleton, names, identity)
     graph = build(chunking, ZarrWriter(store.unfinished, store.progress, fields, cases))
-    wanted = _last_states(job, runs, graph), _diagnostics(graph)
+    wanted = _last_states(graph) if history else [], _diagnostics(graph)
     _, last, diagnostics, receipts = compute_with_progress(graph.receipts, None, *wanted)
+    if history:
+        history.keep(chunking, last)
     store.finish()
     details = {"store": f"{store.path}{', resumed' * repeated}", **_devices(receipts)}
-    result = _with_history(store.reopened(skeleton, names), job, runs, chunking, last)
+    result = store.reopened(skeleton, names)
     return Outcome(result, diagnostics=_joined(diagnostics), details=details)
