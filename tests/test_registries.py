@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from systems import stations
 
 import xguard
 from xguard.assimilation.filter import UPDATES, Filter
@@ -34,6 +33,9 @@ class Persistence(GaussianPrior):
 
     def draw(self, history, phase, normal, conditioner=None):
         return history[:, -1]
+
+    def lasting_error(self, phase, normal):
+        return None
 
 
 def test_a_file_in_the_package_is_found_without_being_named(tmp_path, monkeypatch):
@@ -111,7 +113,7 @@ def test_a_new_network_is_trained_saved_and_loaded(record, tmp_path):
     assert loaded.hash == model.hash
 
 
-def test_a_new_update_is_a_method(truth, record, model):
+def test_a_new_update_is_a_method(system):
     @UPDATES.register("free")
     class Free(Filter):
         def update(self, prior, state, step, noise, executor):
@@ -119,10 +121,11 @@ def test_a_new_update_is_a_method(truth, record, model):
                 prior, SampledForecast(state.history, step.phase, step.time, noise)
             )
 
-    obs = stations(truth.sel(time=slice("2003-01-01", "2003-01-03")))
-    result = record.guard.assimilate(obs, model=model, method="free", seed=0)
+    truth, model = system.simulate(8), system.model()
+    record, obs = truth.isel(time=slice(5)), truth.isel(time=slice(5, None))
+    result = record.guard.assimilate(obs, model=model, method="free", error=0.1, seed=0)
     assert result.xguard_method == "free"
-    np.testing.assert_array_equal(result.air, record.guard.forecast(3, model=model, seed=0).air)
+    np.testing.assert_array_equal(result.u, record.guard.forecast(3, model=model, seed=0).u)
 
 
 def test_a_new_reader_takes_its_files(tmp_path):

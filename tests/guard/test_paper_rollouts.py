@@ -244,7 +244,7 @@ def test_the_network_is_told_the_time_of_its_windows_last_frame(record, method, 
     model, days = small.guard.fit("gaussian"), set()
 
     def denoise(noisy, sigma, phase):
-        days.update((phase[:, 0] * 365.2425).round(decimals=1).tolist())
+        days.update((phase[:, 0] % 1 * 365.2425).round(decimals=1).tolist())
         return noisy * 0
 
     monkeypatch.setattr(model.prior, "denoise", denoise)

@@ -31,6 +31,14 @@ def test_other_version_1_models_do_too(record, kind):
     xr.testing.assert_allclose(result.u, expected, atol=1e-3)
 
 
+def test_a_version_2_model_keeps_its_trend_its_large_scales_and_its_error():
+    start, expected = (
+        xr.load_dataset(STORED / "forecasts-2.nc", group=g) for g in ("start", "forecast")
+    )
+    result = start.guard.forecast(3, model=STORED / "gaussian-2.safetensors", members=2, seed=0)
+    xr.testing.assert_allclose(result.u, expected.u, atol=1e-3)
+
+
 def test_a_version_1_bias_table_is_applied(record):
     obs = pd.DataFrame({"time": pd.Timestamp("2002-02-05"), "x": [2.0], "station": "A", "u": 3.0})
     options = {"model": STORED / "gaussian-1.safetensors", "feedback": True}
@@ -64,6 +72,16 @@ def test_a_version_2_restart_keeps_its_biases_and_its_early_report(record, tmp_p
     xr.testing.assert_allclose(result.mean("realization"), analysis, atol=0.08)
     assert list(table.station.values) == ["b", "c", "a"]
     assert table.bias.values == pytest.approx(feedback.bias.values, abs=0.02)
+
+
+def test_a_version_2_checkpoint_resumes(record, tmp_path):
+    path = shutil.copy(STORED / "checkpoint-2.safetensors", tmp_path)
+    before = xguard.load(STORED / "interpolant-2.safetensors")
+    options = {"kind": "interpolant", "architecture": xguard.Architecture(4, 1, 2)}
+    after = record.guard.fit(steps=20, checkpoint=path, **options)
+    assert after.training["seed"] == before.training["seed"]
+    first, second = (record.guard.forecast(2, model=m, seed=0) for m in (before, after))
+    xr.testing.assert_allclose(first, second, atol=1e-3)
 
 
 def test_a_version_1_checkpoint_resumes(record, tmp_path):

@@ -117,7 +117,7 @@ class TestTrained:
         assert ours[:, :, 0, 0].isnull().all()
         ours, grid = ours[..., 1:], grid[..., 1:]
         error = rms(ours.mean("realization") - later.air)
-        assert error < 1.2 * rms(grid.mean("realization") - later.air)
+        assert error < 1.35 * rms(grid.mean("realization") - later.air)
         assert rms(ours.std("realization", ddof=1)) == pytest.approx(error, rel=0.25)
 
     def test_the_file_holds_all_of_it(self, record, latent, tmp_path):

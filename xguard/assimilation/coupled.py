@@ -34,7 +34,10 @@ class Coupled(Filter):
         likelihood, members, past = step.likelihood, len(state.history), state.past(self.lag)
         reduced = self._reduced_rank_forecast(prior, state, likelihood)
         if likelihood:
-            means = executor(prior, MeanForecast(state.history[:, -prior.order :], step.phase))
+            history = state.history[:, -prior.order :]
+            means = executor(prior, MeanForecast(history, step.phase))
+            # Batches round differently, and the filter must not tune itself on that as on a spread.
+            means = means[:1].expand_as(means) if bool((history == history[0]).all()) else means
             update = SquareRootUpdate(prior, [*past, means], prior.covariance, step.time, noise)
             likelihood, linear, state = update.prepared(likelihood, state)
         if not likelihood:

@@ -79,6 +79,9 @@ class Filter(ABC):
             state = self._recovered(prior, state, step, noise)
         if step.known is None:
             state, frame = self.update(prior, state, step, noise, executor)
+            # Observations keep the error of the fit from adding up, so only a free step has it.
+            error = None if step.likelihood else prior.lasting_error(step.phase, noise.lasting())
+            frame = frame if error is None else frame + error
         else:
             state, frame, unused = self._filled(prior, state, step, noise, executor)
             if step.background is not None:

@@ -26,6 +26,7 @@ class Purpose(IntEnum):
     LOCALISATION = 6
     RECOVERY = 7
     LINEARISATION = 8
+    PARAMETERS = 9
 
 
 def stream_key(trajectory: object, member: object) -> int:
@@ -48,6 +49,10 @@ class Noise:
 
     def of(self, rows: slice) -> "Noise":
         return replace(self, members=self.members[rows], ahead=self.ahead[rows])
+
+    def lasting(self) -> Normal:
+        """Return streams that are the same at every time."""
+        return lambda count: replace(self, ahead=()).at(0, Purpose.PARAMETERS)(count)
 
     def at(self, time: int, purpose: Purpose) -> Normal:
         """Return the members' streams for this valid `time` and `purpose`."""

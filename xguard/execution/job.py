@@ -89,7 +89,7 @@ def execute(
     shared = SharedInputs(
         job.transform.climatology,
         job.transform.range_check(),
-        np.diff(gridded.clock.phase(np.arange(2)), axis=0) % 1,
+        np.diff(gridded.clock.phase(np.arange(2)), axis=0),
         options.seed,
         options.device,
         gridded.dtype,

@@ -142,7 +142,7 @@ def inputs_of(runs: Sequence[Sequence[Segment]], shared: SharedInputs) -> dict[s
     return {
         "period": _array_digest([run.times[run.steps >= run.first] for _, run in segments]),
         "start": _array_digest([origin.frames for origin, _ in segments]),
-        "forcing": _array_digest([run.phase for _, run in segments]),
+        "forcing": _array_digest([_within_the_year(run.phase) for _, run in segments]),
         "grid values": _array_digest(
             [part for _, run in segments for part in (run.known_steps, run.known)]
         ),
@@ -157,6 +157,11 @@ def inputs_of(runs: Sequence[Sequence[Segment]], shared: SharedInputs) -> dict[s
         ),
         "operators": " ".join(tokenize(q.function) for q in shared.quantities if q.function),
     }
+
+
+def _within_the_year(phase: np.ndarray) -> np.ndarray:
+    """Drop the whole years, which the period holds and which would cost a digest its digits."""
+    return np.concatenate([phase[..., :1] % 1, phase[..., 1:]], -1)
 
 
 def _array_digest(arrays: Sequence[Any]) -> str:

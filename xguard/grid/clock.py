@@ -85,11 +85,11 @@ class Clock:
         return index + int(np.floor(self.origin / self.step + NO_TIE))
 
     def phase(self, index: np.ndarray) -> np.ndarray:
-        """Return the fraction of the year and of the day, (steps, 2), or zeros if undated."""
+        """Return the time in years and the fraction of the day, (steps, 2), or zeros if undated."""
         if self.calendar is None:
             return np.zeros((len(index), 2))
         days = self.numbers(index) / DAY
-        return np.stack([days / YEAR_DAYS[self.calendar] % 1, days % 1], 1)
+        return np.stack([days / YEAR_DAYS[self.calendar], days % 1], 1)
 
     def steps_in(self, lead: Any, name: str = "lead") -> int:
         """Read `lead`, which may be a duration, as a number of steps. Errors call it `name`."""
@@ -215,7 +215,7 @@ class MonthClock(Clock):
         return month_starts(np.stack([first, first + self.months]), self.like)
 
     def phase(self, index: np.ndarray) -> np.ndarray:
-        middle = (np.round(2 * self.origin / MONTH) / 2 + self.months * index) % 12
+        middle = np.round(2 * self.origin / MONTH) / 2 + self.months * index
         return np.stack([middle / 12, np.zeros(len(index))], 1)
 
     def steps_in(self, lead: Any, name: str = "lead") -> int:

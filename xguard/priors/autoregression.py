@@ -1,6 +1,7 @@
-"""Linear dynamics: each value regressed on a stencil of all variables in the last few frames."""
+"""Linear dynamics: a regression on a stencil in the last few frames, and on the large scales."""
 
 import math
+from collections.abc import Iterable, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 
 from xguard.grid.geometry import Geometry
 from xguard.priors.frames import Frames, pieces
+from xguard.priors.large_scales import LargeScales, fit_large_scales
+from xguard.priors.storage import section
 
 ORDERS = (1, 2, 4)
 RIDGES = tuple(10 ** (k / 2) for k in range(-10, 5))
@@ -24,8 +27,15 @@ class Autoregression(nn.Module):
     `weights` is (variables, cells, order, variables, offsets), with one cell if all share it.
     """
 
-    def __init__(self, geometry: Geometry, offsets: Tensor, weights: Tensor) -> None:
+    def __init__(
+        self,
+        geometry: Geometry,
+        offsets: Tensor,
+        weights: Tensor,
+        large_scales: LargeScales | None = None,
+    ) -> None:
         super().__init__()
+        self.large_scales = large_scales
         self.offsets = nn.Buffer(offsets)
         self.weights = nn.Buffer(weights)
         self.order = weights.shape[2]
@@ -43,13 +53,37 @@ class Autoregression(nn.Module):
             )
             for w in self.weights.flatten(2)
         ]
-        return torch.cat(rows).T * self.active
+        local = torch.cat(rows).T
+        return (local + self.large_scales(history) if self.large_scales else local) * self.active
+
+    @classmethod
+    def restore(cls, geometry: Geometry, tensors: Mapping[str, Tensor]) -> "Autoregression":
+        large_scales = LargeScales(**own) if (own := section(tensors, "large_scales")) else None
+        return cls(geometry, tensors["offsets"], tensors["weights"], large_scales)
+
+    def residuals(self, frames: Frames) -> Tensor:
+        """Return the error of each step of `frames` that has a whole history."""
+        ends, size = frames.ends(self.order + 1), frames.values.shape[1]
+        errors = torch.empty(len(ends), size)
+        for rows in pieces(torch.arange(len(ends)), self.order * size):
+            windows = frames.windows(ends[rows], self.order + 1)
+            errors[rows] = windows[:, -1] - self(windows[:, :-1])
+        return errors
+
+    def towards_persistence(self, share: Tensor, geometry: Geometry) -> None:
+        """Blend each variable's forecast with a `share` of its last frame, and stay stable."""
+        self.weights.mul_((1 - share).view(-1, 1, 1, 1, 1))
+        for variable, own in enumerate(share):
+            self.weights[variable, :, -1, variable, 0] += own
+        if large := self.large_scales:
+            large.weights.unflatten(2, (len(share), -1)).mul_(1 - share[:, None])
+        _damp(self, _growth(self, geometry))
 
 
 def fit_autoregression(
     frames: Frames, geometry: Geometry, *, order: int | None, homogeneous: bool
 ) -> tuple[Autoregression, Tensor]:
-    """Fit stable dynamics, and return each variable's ratio of held-out to in-sample error too.
+    """Fit stable dynamics, and return their residuals too, at the size of held-out ones.
 
     Each cell's stencil is shrunk towards one shared by all cells, the more so the farther and older
     the predictor. The ridge, and `order` if None, are cross-validated.
@@ -72,17 +106,32 @@ def fit_autoregression(
     # A longer history costs time in every later call, so it must earn its place.
     order, ridge = min(errors, key=lambda c: float(errors[c].log().mean()) + 0.005 * c[0])
 
+    # A weak ridge may leave growth in fine patterns that the record never shows.
     for stronger in RIDGES[RIDGES.index(ridge) :: 2]:
-        ridge = stronger
-        dynamics = Autoregression(geometry, offsets, problem.solve(order, ridge))
-        growth = _growth(dynamics, geometry)
-        if growth < 1.01:
+        dynamics = Autoregression(geometry, offsets, problem.solve(order, stronger))
+        if (growth := _growth(dynamics, geometry)) < 1.01:
             break
+    _damp(dynamics, growth)
+    ratio = errors[order, stronger] / problem.in_sample_error(order, stronger)
+    del problem  # It holds a copy of the frames.
+
+    residuals = dynamics.residuals(frames)
+    if not homogeneous:  # Modes would make one place differ from another.
+        dynamics.large_scales, more = fit_large_scales(frames, order, residuals, geometry)
+        if dynamics.large_scales:
+            _damp(dynamics, _growth(dynamics, geometry))
+            residuals, ratio = dynamics.residuals(frames), ratio * more
+    ratio = ratio.sqrt().clamp(1, 10).float().repeat_interleave(geometry.cells)
+    return dynamics, residuals.mul_(ratio)
+
+
+def _damp(dynamics: Autoregression, growth: float) -> None:
+    """Scale every eigenvalue alike, so that the largest, `growth`, is below one."""
     if growth > LARGEST_GROWTH:
-        damping = (LARGEST_GROWTH / growth) ** torch.arange(order, 0, -1)
-        dynamics.weights.mul_(damping[:, None, None])
-    held_out_ratio = errors[order, ridge] / problem.in_sample_error(order, ridge)
-    return dynamics, held_out_ratio.sqrt().clamp(1, 10).float()
+        damping = ((LARGEST_GROWTH / growth) ** torch.arange(dynamics.order, 0, -1))[:, None, None]
+        dynamics.weights.mul_(damping)
+        if large := dynamics.large_scales:
+            large.weights.mul_(damping[-len(large.weights) :])
 
 
 def memory(dynamics: Autoregression, history: Tensor) -> int:
@@ -148,6 +197,7 @@ class _Regression:
             [self._moments(probe, order, self.ends[fold == k]) for k in fold.unique()]
         )
         self.total = self.held.sum(0)
+        self._kept: list[Tensor] = []
 
     def _moments(self, cells: Tensor, order: int, ends: Tensor) -> Tensor:
         """Return the second moments (cells, k, k) of the targets and then the predictors."""
@@ -194,9 +244,12 @@ class _Regression:
     def solve(self, order: int, ridge: float) -> Tensor:
         """Return the weights of every cell, laid out for `Autoregression`."""
         cells = torch.arange(1 if self.homogeneous else self.geometry.cells)
-        pooled, parts = self.total.mean(0, keepdim=True), []
-        for part in pieces(cells, (order * self.per_lag) ** 2):
-            moments = self._moments(part, order, self.ends)
-            parts.append(self._weights(moments, pooled, order, ridge).float())
+        pooled, width = self.total.mean(0, keepdim=True), (order * self.per_lag) ** 2
+        moments: Iterable[Tensor] = self._kept or (
+            self._moments(part, order, self.ends) for part in pieces(cells, width)
+        )
+        if len(cells) * width <= WEIGHT_LIMIT:  # Another ridge may be tried.
+            moments = self._kept = list(moments)
+        parts = [self._weights(own, pooled, order, ridge).float() for own in moments]
         weights = torch.cat(parts).permute(2, 0, 1)
         return weights.unflatten(2, (order, self.geometry.variables, -1)).flip(2).contiguous()

@@ -47,8 +47,8 @@ class Conditioner(Protocol):
 class Prior(nn.Module, ABC):
     """A Markov process of standardised anomalies, p(x_t | x_{t-order}, ..., x_{t-1}).
 
-    Histories are (members, order, state), oldest first. `phase` (1 or members, 2) is the fraction
-    of the year and of the day at the frame being made.
+    Histories are (members, order, state), oldest first. `phase` (1 or members, 2) is the time in
+    years, and the fraction of the day, at the frame being made.
 
     To add a prior, subclass this in a file of `xguard.priors`, and decorate the class with
     `PRIORS.register(kind)`. `fit(kind)` then calls `on_base`, and model files use `header` and
@@ -120,6 +120,10 @@ class Prior(nn.Module, ABC):
     @abstractmethod
     def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
         """Draw a history from this season's climate, ending in `last` where that is not NaN."""
+
+    def lasting_error(self, phase: Tensor, normal: Normal) -> Tensor | None:
+        """Return what the error of the fit adds to a step. `normal` is the same at every step."""
+        return None
 
     def follow(self, diffusion: Any, steps: int) -> Any:
         """Draw by this SDE from now on, and return its noise schedule. See `xguard.SDE`."""

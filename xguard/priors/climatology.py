@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from xguard.priors.anamorphosis import anamorphosis, inverse_anamorphosis
 from xguard.priors.forced_response import Response
 from xguard.priors.frames import FOLDS, Frames, pieces
+from xguard.priors.trend import Trend
 
 ANNUAL_ORDERS = 3
 # The standard deviation varies over the year by at most this share of its mean.
@@ -40,7 +41,7 @@ class Climatology(nn.Module):
 
     `cycle` is (annual terms, daily terms, state) and `deviation` (annual terms, state). The mean is
     NaN outside the domain; the scale is zero there and for constants. With `bounds`, both apply
-    after the anamorphosis. A phase may hold the `response` to forcings after its two fractions.
+    after the anamorphosis. A phase may hold the `response` to forcings after its two columns.
     """
 
     bounds: Tensor | None
@@ -51,10 +52,11 @@ class Climatology(nn.Module):
         deviation: Tensor,
         bounds: Tensor | None = None,
         response: Response | None = None,
+        trend: Trend | None = None,
     ) -> None:
         super().__init__()
         self.register_buffer("bounds", bounds)
-        self.response = response
+        self.response, self.trend = response, trend
         self.cycle = nn.Buffer(cycle)
         self.deviation = nn.Buffer(deviation)
         self.annual, self.daily = cycle.shape[0] // 2, cycle.shape[1] // 2
@@ -65,6 +67,7 @@ class Climatology(nn.Module):
 
     def mean(self, phase: Tensor) -> Tensor:
         cycle = _design(phase, self.annual, self.daily) @ self.cycle.flatten(0, 1)
+        cycle = cycle + self.trend(phase) if self.trend else cycle
         return cycle + phase[..., 2:] if phase.shape[-1] > 2 else cycle
 
     def forced(self, phase: Tensor, drivers: Tensor | None) -> Tensor:
@@ -92,7 +95,8 @@ class Climatology(nn.Module):
             response = Response(response.weights * factor, response.centre)
         cycle = self.cycle * factor
         cycle[0, 0] += offset
-        return Climatology(cycle, self.deviation * factor, bounds, response)
+        trend = self.trend and Trend(self.trend.slope * factor, self.trend.centre)
+        return Climatology(cycle, self.deviation * factor, bounds, response, trend)
 
     def standardise(self, frames: Frames) -> Frames:
         """Turn `frames` into anomalies, with NaN in any holes."""
@@ -111,12 +115,13 @@ class Climatology(nn.Module):
 
 def fit_climatology(
     frames: Frames, variables: int, *, annual: bool, daily: int, homogeneous: bool
-) -> tuple[Climatology, Tensor]:
+) -> tuple[Climatology, Tensor, Tensor]:
     """Regress on harmonics, with a ridge that is cross-validated for each variable.
 
     `frames` are complete. `daily` is the number of harmonics of the day. A `homogeneous` system
     gets one climatology for all cells. This also returns each variable's held-out ratio: how much
-    larger its anomalies are in data that the cycle was not fitted to.
+    larger its anomalies are in data that the cycle was not fitted to. Last comes the posterior
+    covariance of the annual terms, (variables, terms, terms), under unit white noise.
     """
     orders = ANNUAL_ORDERS if annual else 0
     design = _design(frames.phase, orders, daily)
@@ -126,11 +131,14 @@ def fit_climatology(
         penalty[0] = 0
     seasons = _design(frames.phase, min(orders, 1), 0)
 
-    cycles, deviations, held_out_ratio = [], [], []
+    cycles, deviations, held_out_ratio, posteriors = [], [], [], []
+    slow = slice(None, None, 1 + 2 * daily)
     for values in frames.values.chunk(variables, 1):
         inside = values[0].isfinite().nonzero()[:, 0]
         probe = values[:, inside[:: max(1, len(inside) // 256)]].double()
-        smoother, ratio = _best_smoother(design, probe, frames, penalties)
+        penalty, ratio = _best_penalty(design, probe, frames, penalties)
+        smoother = _smoother(design, penalty)
+        posteriors.append(torch.linalg.inv(_precision(design[:, slow], penalty[slow])))
         held_out_ratio.append(1.0 if homogeneous else min(ratio, 3.0))
         cycle = torch.full((design.shape[1], values.shape[1]), torch.nan, dtype=torch.float64)
         deviation = torch.zeros(seasons.shape[1], values.shape[1], dtype=torch.float64)
@@ -150,9 +158,8 @@ def fit_climatology(
             deviation[:] = deviation.mean(1, keepdim=True)
         cycles.append(cycle.view(1 + 2 * orders, 1 + 2 * daily, -1))
         deviations.append(deviation)
-    return Climatology(torch.cat(cycles, -1), torch.cat(deviations, -1)), torch.tensor(
-        held_out_ratio
-    )
+    climatology = Climatology(torch.cat(cycles, -1), torch.cat(deviations, -1))
+    return climatology, torch.tensor(held_out_ratio), torch.stack(posteriors)
 
 
 def plain_cycles(phase: Tensor, *, annual: bool, daily: int) -> tuple[Tensor, Tensor]:
@@ -161,15 +168,19 @@ def plain_cycles(phase: Tensor, *, annual: bool, daily: int) -> tuple[Tensor, Te
     return design, _smoother(design, 1e-3 * (torch.arange(design.shape[1]) > 0).double())
 
 
+def _precision(design: Tensor, penalty: Tensor) -> Tensor:
+    return design.T @ design + len(design) * penalty.diag()
+
+
 def _smoother(design: Tensor, penalty: Tensor) -> Tensor:
     """Return the matrix that takes a time series to its ridge coefficients."""
-    return torch.linalg.solve(design.T @ design + len(design) * penalty.diag(), design.T)
+    return torch.linalg.solve(_precision(design, penalty), design.T)
 
 
-def _best_smoother(
+def _best_penalty(
     design: Tensor, values: Tensor, frames: Frames, penalties: list[Tensor]
 ) -> tuple[Tensor, float]:
-    """Choose a smoother by cross-validation, and return it with its held-out ratio of RMSE."""
+    """Choose a penalty by cross-validation, and return it with its held-out ratio of RMSE."""
     fold = frames.fold
     margin = int(MARGIN * len(frames) / len(frames.block.unique()))
 
@@ -186,7 +197,7 @@ def _best_smoother(
         choice = min(penalties, key=lambda penalty: held_out_error(penalty, margin))
     smoother = _smoother(design, choice)
     in_sample = float((values - design @ (smoother @ values)).square().sum())
-    return smoother, math.sqrt(held_out_error(choice) / in_sample) if in_sample else 1.0
+    return choice, math.sqrt(held_out_error(choice) / in_sample) if in_sample else 1.0
 
 
 def _deviation(anomalies: Tensor, seasons: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The Gaussian prior: a cycle, plus a vector autoregression with a localised covariance."""
+"""The Gaussian prior: a cycle and a trend, plus a vector autoregression."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,8 +16,10 @@ from xguard.priors.covariance import Covariance, Normal
 from xguard.priors.forced_response import Response, fit_response
 from xguard.priors.frames import FOLDS, Frames, pieces
 from xguard.priors.gaps import completed
+from xguard.priors.parameter_error import ParameterError, lost_persistence, parameter_error
 from xguard.priors.storage import Header, section
 from xguard.priors.tapering import fit_covariance
+from xguard.priors.trend import Trend, fit_trend
 
 FEWEST_FRAMES = 20
 EXACT_WINDOW_LIMIT = 4096  # The covariance of a window is formed whole, up to this many values.
@@ -44,8 +46,10 @@ class GaussianPrior(Prior):
         correlation: Tensor,
         memory: int,
         static: Tensor | None = None,
+        parameter_error: ParameterError | None = None,
     ) -> None:
         super().__init__()
+        self.parameter_error = parameter_error
         self.register_buffer("static", static)
         self.geometry, self.climatology = geometry, climatology
         self.dynamics, self.covariance = dynamics, covariance
@@ -56,7 +60,7 @@ class GaussianPrior(Prior):
     @classmethod
     def on_base(cls, base: "GaussianPrior", **design: Any) -> "GaussianPrior":
         parts = base.geometry, base.climatology, base.dynamics, base.covariance, base.correlation
-        return cls(*parts, base.memory, base.static)
+        return cls(*parts, base.memory, base.static, base.parameter_error)
 
     def header(self) -> Header:
         grid = {"shape": self.geometry.shape, "periodic": self.geometry.periodic}
@@ -69,14 +73,18 @@ class GaussianPrior(Prior):
         geometry = Geometry(header["shape"], header["periodic"], **section(tensors, "geometry"))
         climate = section(tensors, "climatology")
         response = Response(**forced) if (forced := section(climate, "response")) else None
+        trend = Trend(**own) if (own := section(climate, "trend")) else None
         return cls(
             geometry,
-            Climatology(climate["cycle"], climate["deviation"], climate.get("bounds"), response),
-            Autoregression(geometry, **section(tensors, "dynamics")),
+            Climatology(
+                climate["cycle"], climate["deviation"], climate.get("bounds"), response, trend
+            ),
+            Autoregression.restore(geometry, section(tensors, "dynamics")),
             Covariance.restore(section(tensors, "covariance")),
             tensors["correlation"],
             header["memory"],
             tensors.get("static"),
+            ParameterError(**own) if (own := section(tensors, "parameter_error")) else None,
         )
 
     @property
@@ -98,6 +106,9 @@ class GaussianPrior(Prior):
     ) -> Tensor:
         frame = self.dynamics(history) + self.covariance.sample(normal)
         return conditioner(frame, 1.0) if conditioner else frame
+
+    def lasting_error(self, phase: Tensor, normal: Normal) -> Tensor | None:
+        return self.parameter_error(phase, normal) if self.parameter_error else None
 
     def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
         history = self.covariance.sample(normal)[:, None].repeat(1, self.order, 1)
@@ -169,8 +180,8 @@ class Layout:
 def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> GaussianPrior:
     """Fit the prior to `frames` in the record's units, which may have holes.
 
-    The anamorphosis, the forced response, the cycles, the dynamics and Q are fitted in turn. Q is
-    widened by the ratio of held-out to in-sample error.
+    The anamorphosis, the forced response, the trend, the cycles, the dynamics and Q are fitted in
+    turn. Q is widened by the ratio of held-out to in-sample error.
     """
     domain = torch.stack([part.isfinite().any(0) for part in pieces(frames.values)]).any(0)
     if not bool(domain.any()):
@@ -188,15 +199,18 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     variables, response = len(domain) // len(layout.points), None
     bounds = find_bounds(frames.values, len(layout.points), layout.limits)
     frames = frames.replacing(values=anamorphosis(frames.values, bounds))
+    cycles = plain_cycles(frames.phase, annual=layout.annual, daily=layout.daily)
     if frames.drivers is not None:
-        cycles = plain_cycles(frames.phase, annual=layout.annual, daily=layout.daily)[0]
-        response = fit_response(frames, cycles)
+        response = fit_response(frames, cycles[0])
         frames = frames.replacing(values=frames.values - response(frames.drivers).float())
     if holed:
         frames = _without_holes(frames, layout)
+    trend, slopes = fit_trend(frames, cycles, variables) or (None, torch.empty(0, len(domain)))
+    if trend:
+        frames = frames.replacing(values=frames.values - trend(frames.phase).float())
     wraps = all(w or size == 1 for w, size in zip(layout.periodic, layout.shape, strict=True))
     homogeneous = wraps and layout.static is None and is_homogeneous(frames, variables)
-    climatology, cycle_ratio = fit_climatology(
+    climatology, cycle_ratio, posterior = fit_climatology(
         frames, variables, annual=layout.annual, daily=layout.daily, homogeneous=homogeneous
     )
     active = (climatology.deviation[0] > 0).view(variables, -1)
@@ -205,26 +219,27 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     geometry = Geometry(layout.shape, layout.periodic, layout.points, active)
 
     frames = climatology.standardise(frames)
-    dynamics, held_out_ratio = fit_autoregression(
-        frames, geometry, order=order, homogeneous=homogeneous
-    )
+    dynamics, residuals = fit_autoregression(frames, geometry, order=order, homogeneous=homogeneous)
+    if not homogeneous:
+        dynamics.towards_persistence(lost_persistence(frames, residuals, posterior), geometry)
+    residuals *= cycle_ratio.repeat_interleave(geometry.cells)
     ends = frames.ends(dynamics.order + 1)
-    residuals = torch.empty(len(ends), geometry.size)
-    for rows in pieces(torch.arange(len(ends)), dynamics.order * geometry.size):
-        windows = frames.windows(ends[rows], dynamics.order + 1)
-        residuals[rows] = windows[:, -1] - dynamics(windows[:, :-1])
-    residuals *= (held_out_ratio * cycle_ratio).repeat_interleave(geometry.cells)
     starts = frames.windows(ends[:: max(1, len(ends) // 24)], dynamics.order)
     series = starts.unflatten(2, active.shape).permute(1, 2, 0, 3).flatten(2)
     correlation = torch.cosine_similarity(series, series[-1:], dim=2)
     correlation[-1] = 1
-    fold = frames.fold[ends]
+    fold, centre = frames.fold[ends], frames.phase[:, 0].mean()
     del frames  # They are as large as the residuals, and no longer needed.
     covariance = fit_covariance(residuals, fold, geometry, stationary=homogeneous)
     remembered = memory(dynamics, starts[::4])
-    climatology = Climatology(climatology.cycle, climatology.deviation, bounds, response)
+    slopes = torch.where(active.flatten(), slopes / climatology.deviation[0], 0).float()
+    # The mean of a homogeneous system has the data of every cell, and so next to no error.
+    error = (
+        None if homogeneous else parameter_error(dynamics, covariance, posterior, slopes, centre)
+    )
+    climatology = Climatology(climatology.cycle, climatology.deviation, bounds, response, trend)
     return GaussianPrior(
-        geometry, climatology, dynamics, covariance, correlation, remembered, layout.static
+        geometry, climatology, dynamics, covariance, correlation, remembered, layout.static, error
     )
 
 

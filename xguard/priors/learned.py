@@ -52,6 +52,7 @@ class BuiltOnGaussian(Prior):
         self.memory = 2 * base.memory
         self.covariance: Covariance = base.covariance
         self.deviation: Tensor = nn.Buffer(torch.empty(0), persistent=False)
+        self.share_left: Tensor = nn.Buffer(torch.empty(0), persistent=False)
         self.set_covariance(base.covariance)
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
@@ -63,6 +64,9 @@ class BuiltOnGaussian(Prior):
     def set_covariance(self, covariance: Covariance) -> None:
         self.covariance = covariance
         self.deviation = covariance.variance().sqrt().clamp_min(1e-12)
+        # The error of a fit is in proportion to the noise that the fit leaves.
+        linear = self.base.covariance.variance().sqrt().clamp_min(1e-12)
+        self.share_left = self.deviation / linear.to(self.deviation.device)
 
     def header(self) -> Header:
         return self.base.header() | {"kind": self.kind}
@@ -74,6 +78,10 @@ class BuiltOnGaussian(Prior):
 
     def linear(self, history: Tensor) -> Tensor:
         return self.base.dynamics(history[:, -self.base.order :])
+
+    def lasting_error(self, phase: Tensor, normal: Normal) -> Tensor | None:
+        error = self.base.lasting_error(phase, normal)
+        return None if error is None else error * self.share_left
 
     @property
     def nearly_linear(self) -> bool:

@@ -1,14 +1,15 @@
 """Estimate a non-stationary covariance from few samples, by tapering it with distance.
 
-A large grid is tapered by overlapping tiles. With weights W_j whose squares sum to one in every
-cell, Σ_j W_j C W_j keeps the variances of C, stays positive semi-definite, and vanishes beyond two
-radii.
+The leading patterns are kept whole, because a taper would roughen them, and only the rest is
+tapered. A large grid is tapered by overlapping tiles. With weights W_j whose squares sum to one in
+every cell, Σ_j W_j C W_j keeps the variances of C, stays positive semi-definite, and vanishes
+beyond two radii.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import cycle, islice
+from dataclasses import dataclass, replace
+from itertools import chain, cycle, islice, repeat
 
 import torch
 from torch import Tensor
@@ -25,7 +26,26 @@ UNEXPLAINED = 0.002  # Less than this share of the variance is not worth another
 # A taper is judged on this many state elements, which may lie in this many clusters.
 PROBE, CLUSTERS = 256, 4
 NUGGETS = (1e-6, 1e-4, 1e-3, 1e-2, 0.1, 0.5)
+WHOLE_PATTERNS = (0, 4, 16, 64)
+MOST_PATTERNS = 64  # A tile keeps at most this many.
 RADIUS_PER_LENGTH = 1.8  # Tiles of this radius taper about like a Gaussian of length one.
+
+
+@dataclass(frozen=True)
+class Taper:
+    """Keeps some leading `patterns`, tapers the rest over a `length`, and adds a white `nugget`."""
+
+    patterns: int
+    length: float
+    nugget: float
+
+    def __call__(self, correlation: Tensor, leading: Tensor, distances: Tensor) -> Tensor:
+        """Regularise a `correlation`, whose `leading` patterns are columns, largest first."""
+        whole = leading[:, : self.patterns] @ leading[:, : self.patterns].T
+        weight = torch.exp(-0.5 * (distances / self.length) ** 2)
+        tapered = (1 - self.nugget) * torch.lerp(whole, correlation, weight)
+        tapered.diagonal().add_(self.nugget)
+        return tapered
 
 
 @dataclass(frozen=True)
@@ -68,7 +88,7 @@ def fit_covariance(
     samples: Tensor,
     fold: Tensor,
     geometry: Geometry,
-    taper: tuple[float, float] | None = None,
+    given: Taper | None = None,
     *,
     stationary: bool = False,
 ) -> Covariance:
@@ -80,25 +100,29 @@ def fit_covariance(
     if stationary and min(geometry.shape) > 1 and geometry.size <= DENSE_LIMIT:
         return _averaged_over_shifts(samples, geometry)
     deviation = _deviation(samples, geometry)
-    length, nugget = taper or choose_taper(samples, fold, geometry)
+    taper = given or choose_taper(samples, fold, geometry)
     inside = geometry.active.flatten().nonzero()[:, 0]
     if len(inside) <= DENSE_LIMIT:
         parts = (part[:, inside].double() / deviation[inside] for part in pieces(samples))
         correlation = torch.as_tensor(sum(part.T @ part for part in parts)) / len(samples)
-        tapered = _regularise(correlation, _distances(geometry, inside), length, nugget)
+        leading = _leading(correlation) if taper.patterns else correlation[:, :0]
+        tapered = taper(correlation, leading, _distances(geometry, inside))
         factor = torch.linalg.cholesky(tapered).float()
         whole = Patches(inside[None], factor[None])
         return Covariance([whole], torch.zeros(geometry.size)).scaled(deviation)
 
-    if taper is None:  # Scattered cells of a large grid cannot tell fine structure from noise.
-        nugget = min(nugget, choose_taper(samples, fold, geometry, clustered=True)[1])
+    nugget = taper.nugget
+    if given is None:  # Scattered cells of a large grid cannot tell fine structure from noise.
+        nugget = min(nugget, choose_taper(samples, fold, geometry, clustered=True).nugget)
     remainder = samples[:: math.ceil(len(samples) / 1024)] / deviation.clamp_min(1e-7)
     left, levels = (1 - nugget) * geometry.active.flatten(), []
-    for tiling in islice(_ever_finer(geometry, length), MOST_LEVELS):
+    whole_domain = [(tile(geometry, math.inf), taper.patterns)] if taper.patterns else []
+    tilings = islice(_ever_finer(geometry, taper.length), MOST_LEVELS)
+    for tiling, most in chain(whole_domain, zip(tilings, repeat(MOST_PATTERNS))):
         # Overlapping tiles take more from the samples than they explain. That is smooth, and
         # would otherwise end as white noise.
         remainder *= left.sqrt() / torch.linalg.vector_norm(remainder, dim=0).clamp_min(1e-6)
-        level, remainder = _leading_patterns(remainder, tiling)
+        level, remainder = _leading_patterns(remainder, tiling, most)
         levels.append(level)
         left = (left - Covariance([level], torch.zeros(geometry.size)).variance()).clamp_min(0)
         if left.sum() < UNEXPLAINED * len(inside):
@@ -140,18 +164,17 @@ def _distances(geometry: Geometry, elements: Tensor) -> Tensor:
     return torch.cdist(points, points)
 
 
-def _regularise(correlation: Tensor, distances: Tensor, length: float, nugget: float) -> Tensor:
-    tapered = (1 - nugget) * correlation * torch.exp(-0.5 * (distances / length) ** 2)
-    tapered.diagonal().add_(nugget)
-    return tapered
+def _leading(correlation: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(correlation)
+    return (vectors * values.clamp_min(0).sqrt()[..., None, :]).flip(-1)
 
 
 def choose_taper(
     samples: Tensor, fold: Tensor, geometry: Geometry, *, clustered: bool = False
-) -> tuple[float, float]:
-    """Choose the length, and the share of white noise, that make held-out folds most likely.
+) -> Taper:
+    """Choose the length and the nugget that make held-out folds most likely, and then the patterns.
 
-    They are judged on a few hundred state elements, which are scattered or in a few clusters.
+    It is judged on a few hundred state elements, which are scattered or in a few clusters.
     """
     deviation = _deviation(samples, geometry)
     count = max(16, PROBE // geometry.variables)
@@ -168,21 +191,33 @@ def choose_taper(
     counts = torch.tensor([len(part) for part in folds], dtype=torch.float64)
     rest = (held.sum(0) - held) / (len(samples) - counts)[:, None, None]
 
-    def neg_log_likelihood(choice: tuple[float, float]) -> float:
+    leading = _leading(rest)
+
+    def neg_log_likelihood(taper: Taper) -> float:
         total = 0.0
-        for others, own, count in zip(rest, held, counts, strict=True):
-            root = torch.linalg.cholesky(_regularise(others, distances, *choice))
+        for others, patterns, own, count in zip(rest, leading, held, counts, strict=True):
+            root = torch.linalg.cholesky(taper(others, patterns, distances))
             quadratic = (torch.cholesky_inverse(root) * own).sum()
             total += float(quadratic + 2 * count * root.diagonal().log().sum())
         return total
 
-    return min(((a, b) for a in geometry.lengths(1.5) for b in NUGGETS), key=neg_log_likelihood)
+    def squared_error(taper: Taper) -> float:
+        parts = zip(rest, leading, held / counts[:, None, None], strict=True)
+        return sum(float((taper(a, b, distances) - own).square().sum()) for a, b, own in parts)
+
+    best = min(
+        (Taper(0, a, b) for a in geometry.lengths(1.5) for b in NUGGETS), key=neg_log_likelihood
+    )
+    if math.isinf(best.length):
+        return best
+    # The likelihood is ruled by the many fine patterns, and hardly notices harm to the few large.
+    return min((replace(best, patterns=count) for count in WHOLE_PATTERNS), key=squared_error)
 
 
-def _leading_patterns(samples: Tensor, tiling: Tiling) -> tuple[Patches, Tensor]:
+def _leading_patterns(samples: Tensor, tiling: Tiling, most: int) -> tuple[Patches, Tensor]:
     """Find each tile's leading patterns by subspace iteration, and remove them from the samples."""
     tiles, size = tiling.index.shape
-    rank = min(len(samples), size, 64, max(8, LEVEL_LIMIT // (tiles * size)))
+    rank = min(len(samples), size, most, max(8, LEVEL_LIMIT // (tiles * size)))
     start = torch.randn(len(samples), rank, generator=torch.Generator().manual_seed(0))
     factor, by_element = torch.empty(tiles, size, rank), samples.T.contiguous()
     remainder = by_element.clone()
