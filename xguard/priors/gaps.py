@@ -4,7 +4,7 @@ Holes are drawn given all that was seen round them in space and time, and the co
 to the result, in turns. Draws keep the variance that filling with a mean would lose.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -123,7 +123,8 @@ def completed(
         persistence = _persistence(values, ends, active)
         residuals, fold = values[ends] - persistence * values[ends - 1], frames.fold[ends]
         if turn % RETUNE_EVERY == 0:
-            taper = choose_taper(residuals, fold, geometry)
+            # Patterns that are kept whole would be fitted to their own draws, which would narrow.
+            taper = replace(choose_taper(residuals, fold, geometry), patterns=0)
         filler = GapFiller(geometry, fit_covariance(residuals, fold, geometry, taper), persistence)
         filler.sweep(values, holes, frames.position, generator)
         values += cycle
