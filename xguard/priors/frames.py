@@ -19,7 +19,7 @@ NEARLY_ALL = 0.97
 class Frames:
     """Frames in order of time, possibly with gaps.
 
-    `values` is (frames, state) and `phase` (frames, 2), the fraction of the year and of the day.
+    `values` is (frames, state) and `phase` (frames, 2), the years and the fraction of the day.
     `position` rises by one between consecutive steps of a trajectory and by more elsewhere.
     `drivers` (frames, features, 1 or cells) are forcings. `seen` is False where a hole was filled.
     """
