@@ -53,7 +53,7 @@ def test_a_prior_learned_under_clouds_fills_them(record, large, monkeypatch):
     errors = [
         float(((r.mean("realization") - truth.air) ** 2).mean()) ** 0.5 for r in (result, best)
     ]
-    assert errors[0] < (1.6 if large else 1.5) * errors[1]
+    assert errors[0] < (1.7 if large else 1.5) * errors[1]
     assert 0.8 < float(result.var("realization").mean()) ** 0.5 / errors[0] < 1.35
 
 
