@@ -12,7 +12,7 @@ import xguard
 GRIDS = {
     r"No time axis.*expand_dims": lambda ds: ds.isel(time=0),
     r"No time axis among.*'row'.*rename": lambda ds: ds.drop_vars("time").rename(time="row"),
-    r"too short.*10 of its 10 frames.*at least 20": lambda ds: ds.isel(time=slice(10)),
+    r"too short.*10 of its 10 frames.*at least 16": lambda ds: ds.isel(time=slice(10)),
     r"too short.*one frame": lambda ds: ds.isel(time=[0]),
     r"time axis is empty": lambda ds: ds.isel(time=slice(0)),
     r"repeated labels.*drop_duplicates": lambda ds: ds.isel(time=[0, *range(50)]),

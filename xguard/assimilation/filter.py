@@ -18,6 +18,7 @@ from xguard.assimilation.propagation import MemberExecutor
 from xguard.assimilation.square_root import SquareRootUpdate
 from xguard.assimilation.state import State, Step
 from xguard.priors.base import Prior
+from xguard.priors.covariance import Covariance
 from xguard.registry import Registry
 
 EXACT = 1e-4  # A known value gets this share of the step's own variance as its error.
@@ -107,26 +108,60 @@ class Filter(ABC):
         The likelihood that is returned holds the other observations.
         """
         assert step.known is not None
-        known, unused = step.known, step.likelihood
+        known, unused, inside = step.known, step.likelihood, None
         holes, frame = known.isnan().any(0), known.expand(len(state.history), -1)
-        # A whole frame also tells of a gap just before it.
+        if unused:
+            touching = unused.of_frame(0, len(holes))(holes[None].float())[0] > 0
+            inside, unused = unused.where(touching), unused.where(~touching)
+        together = self.couples and len(frame) >= FEWEST_MEMBERS
+        kriges = len(known) == 1 and (together or not inside) and prior.kriges(~holes)
+        # A frame also tells of a gap just before it, unless kriging has already looked ahead.
+        agreed = (state.history == state.history[0]).all(0)
         after_gap = self.couples and step.background is None and self.lag > 0 and len(known) == 1
-        after_gap = after_gap and bool((state.history != state.history[0]).any())
-        if bool(holes.any()) or after_gap:
+        after_gap = after_gap and not (bool(agreed.all()) or prior.kriges(agreed[-1]))
+
+        if after_gap or (bool(holes.any()) and not kriges):
             given = (~holes & prior.geometry.active.flatten()).nonzero()[:, 0]
+            if kriges:  # Only the large scales bear on the gap, and a few values give those.
+                given = given[
+                    torch.isin(given % prior.geometry.cells, prior.geometry.some_cells(512))
+                ]
             likelihood = Likelihood.of_elements(given, known, EXACT * prior.covariance.variance())
-            if unused:
-                in_holes = unused.of_frame(0, len(holes))(holes[None].float())[0] > 0
-                likelihood, unused = likelihood + unused.where(in_holes), unused.where(~in_holes)
-            step = replace(step, likelihood=likelihood)
-            state, filled = self.update(prior, state, step, noise, executor)
+            likelihood = likelihood + inside if inside and not kriges else likelihood
+            state, filled = self.update(
+                prior, state, replace(step, likelihood=likelihood), noise, executor
+            )
             frame = torch.where(known.isnan(), filled, known)
-        else:
-            # The reduced-rank filter has skipped this step, and must start afresh.
+        if kriges or not (after_gap or bool(holes.any())):
+            # The reduced-rank filter has not followed this step, and must start afresh.
             state = state.adapted(reduced_covariance=None)
         if not bool(holes.any()):  # A filter whose state is given has not diverged.
             state = state.adapted(monitor=DivergenceMonitor())
+        elif kriges:
+            normal = noise.at(step.time, Purpose.KRIGING)
+            phases = torch.cat([step.phase - step.pace, step.phase])
+            normal = centred(normal) if together else normal
+            frame = prior.kriged(known, state.history[:, -1], phases, normal)
+            state, frame = self._by_ensemble(
+                prior, state, replace(step, likelihood=inside), frame, noise
+            )
         return state, frame, unused
+
+    def _by_ensemble(
+        self, prior: Prior, state: State, step: Step, frame: Tensor, noise: Noise
+    ) -> tuple[State, Tensor]:
+        """Update a `frame` that was drawn without `step.likelihood`, by its sample covariance."""
+        if not step.likelihood:
+            return state, frame
+        zero = Covariance([], torch.zeros_like(frame[0]))
+        update = SquareRootUpdate(prior, [*state.past(self.lag), frame], zero, step.time, noise)
+        _, linear, state = update.prepared(step.likelihood, state)
+        if not linear:
+            return state, frame
+        (*past, frame), adaptive = update(
+            linear, ProjectedCovariance(linear, zero), None, state.adaptive
+        )
+        return replace(state.revised(past, self.lag), adaptive=adaptive), frame
 
     def _corrected_background(
         self, prior: Prior, state: State, step: Step, frame: Tensor, noise: Noise

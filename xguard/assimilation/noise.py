@@ -27,6 +27,7 @@ class Purpose(IntEnum):
     RECOVERY = 7
     LINEARISATION = 8
     PARAMETERS = 9
+    KRIGING = 10
 
 
 def stream_key(trajectory: object, member: object) -> int:

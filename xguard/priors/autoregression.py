@@ -9,13 +9,15 @@ from torch import Tensor, nn
 
 from xguard.grid.geometry import Geometry
 from xguard.priors.frames import Frames, pieces
-from xguard.priors.large_scales import LargeScales, fit_large_scales
+from xguard.priors.large_scales import WEIGHT_LIMIT, LargeScales, fit_large_scales
 from xguard.priors.storage import section
 
 ORDERS = (1, 2, 4)
 RIDGES = tuple(10 ** (k / 2) for k in range(-10, 5))
 SHARED_RIDGE = 1e-3  # The stencil that all cells share has far more data, and so far less ridge.
-WEIGHT_LIMIT = 2**24
+# Up to this many variables and levels, each is regressed on the whole stencil of all. Beyond that,
+# each has its own stencil, and the same cell of this many others.
+MOST_COUPLED = 4
 LARGEST_GROWTH = 0.999
 DIED_OUT = 1e-7  # One lasting mode would keep far more than this of a random start.
 LONGEST_MEMORY = 1000
@@ -24,7 +26,9 @@ LONGEST_MEMORY = 1000
 class Autoregression(nn.Module):
     """Gives the mean of the next frame from a `history` (batch, order, state), oldest first.
 
-    `weights` is (variables, cells, order, variables, offsets), with one cell if all share it.
+    `weights` is (variables, cells, order, variables, offsets), with one cell if all share it. With
+    `partners` (variables, count), the last two axes are instead (1, offsets + count); see
+    `_sources`.
     """
 
     def __init__(
@@ -33,25 +37,26 @@ class Autoregression(nn.Module):
         offsets: Tensor,
         weights: Tensor,
         large_scales: LargeScales | None = None,
+        partners: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.large_scales = large_scales
         self.offsets = nn.Buffer(offsets)
         self.weights = nn.Buffer(weights)
+        self.register_buffer("partners", partners)
         self.order = weights.shape[2]
-        sources = geometry.elements(geometry.neighbours(offsets)).int()
-        sources = torch.cat([sources + lag * geometry.size for lag in range(self.order)], 1)
+        sources = _sources(geometry, offsets, partners)
+        sources = torch.cat([sources + lag * geometry.size for lag in range(self.order)], 2)
         self.sources = nn.Buffer(sources, persistent=False)
         self.active = nn.Buffer(geometry.active.flatten(), persistent=False)
 
     def forward(self, history: Tensor) -> Tensor:
         # An embedding bag is a sparse product with a fixed number of entries in each row.
         table = history.flatten(1).T.contiguous()
+        sources = self.sources.expand(len(self.weights), -1, -1)
         rows = [
-            F.embedding_bag(
-                self.sources, table, mode="sum", per_sample_weights=w.expand(self.sources.shape)
-            )
-            for w in self.weights.flatten(2)
+            F.embedding_bag(own, table, mode="sum", per_sample_weights=w.expand(own.shape))
+            for own, w in zip(sources, self.weights.flatten(2), strict=True)
         ]
         local = torch.cat(rows).T
         return (local + self.large_scales(history) if self.large_scales else local) * self.active
@@ -59,7 +64,9 @@ class Autoregression(nn.Module):
     @classmethod
     def restore(cls, geometry: Geometry, tensors: Mapping[str, Tensor]) -> "Autoregression":
         large_scales = LargeScales(**own) if (own := section(tensors, "large_scales")) else None
-        return cls(geometry, tensors["offsets"], tensors["weights"], large_scales)
+        return cls(
+            geometry, tensors["offsets"], tensors["weights"], large_scales, tensors.get("partners")
+        )
 
     def residuals(self, frames: Frames) -> Tensor:
         """Return the error of each step of `frames` that has a whole history."""
@@ -74,7 +81,7 @@ class Autoregression(nn.Module):
         """Blend each variable's forecast with a `share` of its last frame, and stay stable."""
         self.weights.mul_((1 - share).view(-1, 1, 1, 1, 1))
         for variable, own in enumerate(share):
-            self.weights[variable, :, -1, variable, 0] += own
+            self.weights[variable, :, -1, variable % self.weights.shape[3], 0] += own
         if large := self.large_scales:
             large.weights.unflatten(2, (len(share), -1)).mul_(1 - share[:, None])
         _damp(self, _growth(self, geometry))
@@ -88,8 +95,9 @@ def fit_autoregression(
     Each cell's stencil is shrunk towards one shared by all cells, the more so the farther and older
     the predictor. The ridge, and `order` if None, are cross-validated.
     """
-    offsets = _stencil(geometry)
-    per_lag = geometry.variables * len(offsets)
+    offsets, partners = _stencil(geometry), _partners(frames, geometry)
+    sources = _sources(geometry, offsets, partners)
+    per_lag = sources.shape[2]
     orders = (
         [order]
         if order
@@ -101,14 +109,14 @@ def fit_autoregression(
             and len(frames.ends(p + 1)) >= 0.6 * len(frames)
         ]
     )
-    problem = _Regression(frames, geometry, offsets, max(orders), homogeneous)
+    problem = _Regression(frames, geometry, offsets, sources, max(orders), homogeneous)
     errors = {(p, ridge): problem.held_out_error(p, ridge) for p in orders for ridge in RIDGES}
     # A longer history costs time in every later call, so it must earn its place.
     order, ridge = min(errors, key=lambda c: float(errors[c].log().mean()) + 0.005 * c[0])
 
     # A weak ridge may leave growth in fine patterns that the record never shows.
     for stronger in RIDGES[RIDGES.index(ridge) :: 2]:
-        dynamics = Autoregression(geometry, offsets, problem.solve(order, stronger))
+        dynamics = Autoregression(geometry, offsets, problem.solve(order, stronger), None, partners)
         if (growth := _growth(dynamics, geometry)) < 1.01:
             break
     _damp(dynamics, growth)
@@ -161,6 +169,25 @@ def _stencil(geometry: Geometry) -> Tensor:
     return torch.tensor([(0, 0), *rings])
 
 
+def _partners(frames: Frames, geometry: Geometry) -> Tensor | None:
+    """Choose for each variable those that go most closely with it, if there are many."""
+    if geometry.variables <= MOST_COUPLED:
+        return None
+    probe = frames.values[:, geometry.elements(geometry.some_cells(256))]
+    series = F.normalize(probe.unflatten(1, (geometry.variables, -1)).transpose(0, 1).flatten(1))
+    return (series @ series.T).abs().fill_diagonal_(-1).topk(MOST_COUPLED).indices
+
+
+def _sources(geometry: Geometry, offsets: Tensor, partners: Tensor | None) -> Tensor:
+    """Index each cell's predictors in one frame, as (1 or variables, cells, predictors)."""
+    neighbours = geometry.neighbours(offsets).int()
+    if partners is None:
+        return geometry.elements(neighbours)[None]
+    firsts = (geometry.cells * torch.arange(geometry.variables)).int()
+    own, others = firsts[:, None, None] + neighbours, firsts[partners][:, None] + neighbours[:, :1]
+    return torch.cat([own, others], 2)
+
+
 def _growth(dynamics: Autoregression, geometry: Geometry, steps: int = 200) -> float:
     """Estimate the spectral radius by power iteration, and only roughly if it is well below one."""
     generator = torch.Generator().manual_seed(0)
@@ -177,21 +204,31 @@ def _growth(dynamics: Autoregression, geometry: Geometry, steps: int = 200) -> f
 
 
 class _Regression:
-    """The normal equations. Predictors run from the latest frame back, so orders are nested."""
+    """The normal equations. Predictors run from the latest frame back, so orders are nested.
+
+    Variables that have the same `sources` form a group, and are solved for together.
+    """
 
     def __init__(
-        self, frames: Frames, geometry: Geometry, offsets: Tensor, order: int, homogeneous: bool
+        self,
+        frames: Frames,
+        geometry: Geometry,
+        offsets: Tensor,
+        sources: Tensor,
+        order: int,
+        homogeneous: bool,
     ) -> None:
-        self.geometry, self.homogeneous = geometry, homogeneous
+        self.geometry, self.homogeneous, self.sources = geometry, homogeneous, sources
         self.series = frames.values.T.contiguous()
         self.ends = frames.ends(order + 1)
-        self.sources = geometry.elements(geometry.neighbours(offsets))
-        self.per_lag = self.sources.shape[1]
-        reach = (1 + offsets.abs().amax(1)).repeat(geometry.variables).double()
+        groups, _, self.per_lag = sources.shape
+        self.targets = geometry.variables // groups
+        reach = (1 + offsets.abs().amax(1)).repeat(self.targets).double()
+        reach = F.pad(reach, (0, self.per_lag - len(reach)), value=2)
         self.penalty = torch.cat([reach * lag / 2 for lag in range(1, order + 1)])
 
         width = order * self.per_lag
-        count = min(100, 2**21 // width**2, 2**26 // (width * len(self.ends)))
+        count = min(100, 2**21 // (groups * width**2), 2**26 // (groups * width * len(self.ends)))
         probe, fold = geometry.some_cells(max(8, count)), frames.fold[self.ends]
         self.held = torch.stack(
             [self._moments(probe, order, self.ends[fold == k]) for k in fold.unique()]
@@ -200,56 +237,57 @@ class _Regression:
         self._kept: list[Tensor] = []
 
     def _moments(self, cells: Tensor, order: int, ends: Tensor) -> Tensor:
-        """Return the second moments (cells, k, k) of the targets and then the predictors."""
-        moments = []
-        for part in pieces(cells, order * self.per_lag * self.series.shape[1]):
-            around = self.series[self.sources[part]]
-            columns = [self.series[self.geometry.elements(part[:, None])][..., ends]]
+        """Return the moments (groups, cells, k, k) of the targets and then the predictors."""
+        moments, groups = [], len(self.sources)
+        for part in pieces(cells, groups * order * self.per_lag * self.series.shape[1]):
+            around = self.series[self.sources[:, part]]
+            own = self.geometry.elements(part[:, None]).view(len(part), groups, -1).transpose(0, 1)
+            columns = [self.series[own][..., ends]]
             columns += [around[..., ends - lag] for lag in range(1, order + 1)]
-            data = torch.cat(columns, 1).double()
+            data = torch.cat(columns, 2).double()
             moments.append(data @ data.mT)
-        return torch.cat(moments) / len(self.ends)
+        return torch.cat(moments, 1) / len(self.ends)
 
     def _split(self, moments: Tensor, order: int) -> tuple[Tensor, Tensor]:
-        first = self.geometry.variables
-        predictors = slice(first, first + order * self.per_lag)
-        return moments[..., predictors, predictors], moments[..., predictors, :first]
+        predictors = slice(self.targets, self.targets + order * self.per_lag)
+        return moments[..., predictors, predictors], moments[..., predictors, : self.targets]
 
-    def _weights(self, moments: Tensor, pooled: Tensor, order: int, ridge: float) -> Tensor:
+    def _shared(self, pooled: Tensor, order: int, ridge: float) -> Tensor:
+        gram, cross = self._split(pooled.mean(1, keepdim=True), order)
         penalty = ridge * self.penalty[: order * self.per_lag].diag()
-        gram, cross = self._split(pooled.mean(-3, keepdim=True), order)
-        shared = torch.linalg.solve(gram + SHARED_RIDGE * penalty, cross)
+        return torch.linalg.solve(gram + SHARED_RIDGE * penalty, cross)
+
+    def _weights(self, moments: Tensor, shared: Tensor, order: int, ridge: float) -> Tensor:
         if self.homogeneous:
             return shared
         gram, cross = self._split(moments, order)
-        root = torch.linalg.cholesky(gram + penalty)
+        root = torch.linalg.cholesky(gram + ridge * self.penalty[: order * self.per_lag].diag())
         return shared + torch.cholesky_solve(cross - gram @ shared, root)
 
-    def _error(self, moments: Tensor, weights: Tensor, order: int) -> Tensor:
-        gram, cross = self._split(moments, order)
-        square = moments.diagonal(dim1=-2, dim2=-1)[..., : self.geometry.variables]
+    def _error(self, fitted: Tensor, scored: Tensor, order: int, ridge: float) -> Tensor:
+        """Return each variable's squared error in the moments `scored`."""
+        weights = self._weights(fitted, self._shared(fitted, order, ridge), order, ridge)
+        gram, cross = self._split(scored, order)
+        square = scored.diagonal(dim1=-2, dim2=-1)[..., : self.targets]
         error = square + (weights * (gram @ weights - 2 * cross)).sum(-2)
-        return error.sum(0).clamp_min(1e-12)
+        return error.sum(1).flatten().clamp_min(1e-12)
 
     def held_out_error(self, order: int, ridge: float) -> Tensor:
-        errors = []
-        for held in self.held:
-            rest = self.total - held
-            errors.append(self._error(held, self._weights(rest, rest, order, ridge), order))
-        return torch.stack(errors).sum(0)
+        return torch.stack([self._error(self.total - h, h, order, ridge) for h in self.held]).sum(0)
 
     def in_sample_error(self, order: int, ridge: float) -> Tensor:
-        return self._error(self.total, self._weights(self.total, self.total, order, ridge), order)
+        return self._error(self.total, self.total, order, ridge)
 
     def solve(self, order: int, ridge: float) -> Tensor:
         """Return the weights of every cell, laid out for `Autoregression`."""
         cells = torch.arange(1 if self.homogeneous else self.geometry.cells)
-        pooled, width = self.total.mean(0, keepdim=True), (order * self.per_lag) ** 2
+        width = len(self.sources) * (order * self.per_lag) ** 2
         moments: Iterable[Tensor] = self._kept or (
             self._moments(part, order, self.ends) for part in pieces(cells, width)
         )
         if len(cells) * width <= WEIGHT_LIMIT:  # Another ridge may be tried.
             moments = self._kept = list(moments)
-        parts = [self._weights(own, pooled, order, ridge).float() for own in moments]
-        weights = torch.cat(parts).permute(2, 0, 1)
-        return weights.unflatten(2, (order, self.geometry.variables, -1)).flip(2).contiguous()
+        shared = self._shared(self.total, order, ridge)
+        parts = [self._weights(own, shared, order, ridge).float() for own in moments]
+        weights = torch.cat(parts, 1).permute(0, 3, 1, 2).flatten(0, 1)
+        return weights.unflatten(2, (order, self.targets, -1)).flip(2).contiguous()

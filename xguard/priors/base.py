@@ -125,6 +125,14 @@ class Prior(nn.Module, ABC):
         """Return what the error of the fit adds to a step. `normal` is the same at every step."""
         return None
 
+    def kriges(self, seen: Tensor) -> bool:
+        """Whether a frame in which these elements are `seen` is better filled by `kriged`."""
+        return False
+
+    def kriged(self, known: Tensor, last: Tensor, phases: Tensor, normal: Normal) -> Tensor:
+        """Draw the NaN in `known` (1, state). `phases` are those of the `last` frame and of it."""
+        raise TypeError(f"this {self.kind} prior does not krige")
+
     def follow(self, diffusion: Any, steps: int) -> Any:
         """Draw by this SDE from now on, and return its noise schedule. See `xguard.SDE`."""
         raise TypeError(f"this {self.kind} prior has no SDE")

@@ -1,26 +1,28 @@
-"""Complete a record that has holes, by stochastic expectation-maximisation.
+"""Complete a record that has holes with draws, which keep the variance that a mean would lose.
 
-Holes are drawn given all that was seen round them in space and time, and the covariance is fitted
-to the result, in turns. Draws keep the variance that filling with a mean would lose.
+A long record of a small grid gets stochastic expectation-maximisation: holes are drawn given all
+that was seen round them in space and time, and the covariance is fitted to the result, in turns.
+Any other has too few frames to pin that covariance down, so it would be fitted to its own draws.
+There `PatternKriging` fills the holes.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from xguard.grid.geometry import Geometry
-from xguard.krylov import conjugate_gradients
 from xguard.priors.covariance import Covariance
 from xguard.priors.frames import Frames, pieces
+from xguard.priors.pattern_kriging import PatternKriging, fit_pattern_kriging
 from xguard.priors.tapering import DENSE_LIMIT, choose_taper, fit_covariance
 
 ROUNDS = 16  # Fewer rounds leave a smooth field too rough, and its ensemble too wide.
 RETUNE_EVERY = 3  # The taper is chosen anew after this many rounds.
 SWEEPS = 6  # A finished model fills other frames in this many Gibbs sweeps.
-ITERATIONS = 40  # Conjugate gradients take this many steps.
-SOFTNESS = 1e-3  # They give a seen value this error variance, which keeps them well conditioned.
+
 LARGEST_PERSISTENCE = 0.95
+FEWEST_FOR_EM = 100
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,11 @@ class GapFiller:
         rho, joined = self.persistence, (position.diff() == 1).float()
         before, after = (torch.nn.functional.pad(joined, pad) for pad in ((1, 0), (0, 1)))
         precision = (1 - rho**2 * (1 - before - after))[:, None]
-        dense = int(self.geometry.active.sum()) <= DENSE_LIMIT
-        condition = self._exactly() if dense else self._iteratively
-        count = holes.sum(1)
+        condition, count = self._exactly(), holes.sum(1)
         for parity in (0, 1):
             wanted = ((position % 2 == parity) & (count > 0)).nonzero()[:, 0]
             wanted = wanted[count[wanted].argsort(stable=True)]
-            cost = max(int(count.max()) ** 2 * dense, values.shape[1])
+            cost = max(int(count.max()) ** 2, values.shape[1])
             for rows in pieces(wanted, cost) if len(wanted) else ():
                 mean = before[rows, None] * values[rows - 1]
                 mean += after[rows, None] * values[(rows + 1) % len(values)]
@@ -66,17 +66,6 @@ class GapFiller:
         index = whole.index[0]
         inverse[index[:, None], index] = torch.cholesky_inverse(whole.factor[0].double())
         return _Dense(inverse)
-
-    def _iteratively(self, values: Tensor, holes: Tensor, generator: torch.Generator) -> Tensor:
-        """Draw the holes by Matheron's rule, solved for all frames at once."""
-        draws = self.covariance.sample(lambda n: torch.randn(len(values), n, generator=generator))
-        seen = ~holes & self.geometry.active.flatten()
-
-        def product(weights: Tensor) -> Tensor:
-            return self.covariance(weights) * seen + SOFTNESS * weights
-
-        weights = conjugate_gradients(product, torch.clone, (values - draws) * seen, ITERATIONS)
-        return draws + self.covariance(weights)
 
 
 @dataclass(frozen=True)
@@ -101,12 +90,15 @@ class _Dense:
 
 def completed(
     frames: Frames, geometry: Geometry, cycles: tuple[Tensor, Tensor] | None = None
-) -> tuple[Frames, GapFiller]:
+) -> tuple[Frames, GapFiller | PatternKriging]:
     """Fill the holes in the active cells of `frames`, and also return the model that did it.
 
     The frames are anomalies, unless `cycles` gives a design matrix and the smoother that fits it.
     """
     active = geometry.active.flatten()
+    if len(frames) <= FEWEST_FOR_EM or int(active.sum()) > DENSE_LIMIT:
+        kriging = fit_pattern_kriging(frames, geometry)
+        return kriging.fill(frames), kriging
     holes, generator = frames.values.isnan() & active, torch.Generator().manual_seed(0)
     level = frames.values.nanmean(0)
     size = (frames.values - level).square().nanmean(0).sqrt()
@@ -123,8 +115,7 @@ def completed(
         persistence = _persistence(values, ends, active)
         residuals, fold = values[ends] - persistence * values[ends - 1], frames.fold[ends]
         if turn % RETUNE_EVERY == 0:
-            # Patterns that are kept whole would be fitted to their own draws, which would narrow.
-            taper = replace(choose_taper(residuals, fold, geometry), patterns=0)
+            taper = choose_taper(residuals, fold, geometry, filled=True)
         filler = GapFiller(geometry, fit_covariance(residuals, fold, geometry, taper), persistence)
         filler.sweep(values, holes, frames.position, generator)
         values += cycle

@@ -17,11 +17,13 @@ from xguard.priors.forced_response import Response, fit_response
 from xguard.priors.frames import FOLDS, Frames, pieces
 from xguard.priors.gaps import completed
 from xguard.priors.parameter_error import ParameterError, lost_persistence, parameter_error
+from xguard.priors.pattern_kriging import PatternKriging
 from xguard.priors.storage import Header, section
 from xguard.priors.tapering import fit_covariance
 from xguard.priors.trend import Trend, fit_trend
 
-FEWEST_FRAMES = 20
+FEWEST_FRAMES, FEWEST_STEPS = 16, 10
+FEWEST_FOR_CONSTANT = 3
 EXACT_WINDOW_LIMIT = 4096  # The covariance of a window is formed whole, up to this many values.
 
 
@@ -47,9 +49,10 @@ class GaussianPrior(Prior):
         memory: int,
         static: Tensor | None = None,
         parameter_error: ParameterError | None = None,
+        kriging: PatternKriging | None = None,
     ) -> None:
         super().__init__()
-        self.parameter_error = parameter_error
+        self.parameter_error, self.kriging = parameter_error, kriging
         self.register_buffer("static", static)
         self.geometry, self.climatology = geometry, climatology
         self.dynamics, self.covariance = dynamics, covariance
@@ -60,7 +63,7 @@ class GaussianPrior(Prior):
     @classmethod
     def on_base(cls, base: "GaussianPrior", **design: Any) -> "GaussianPrior":
         parts = base.geometry, base.climatology, base.dynamics, base.covariance, base.correlation
-        return cls(*parts, base.memory, base.static, base.parameter_error)
+        return cls(*parts, base.memory, base.static, base.parameter_error, base.kriging)
 
     def header(self) -> Header:
         grid = {"shape": self.geometry.shape, "periodic": self.geometry.periodic}
@@ -85,6 +88,7 @@ class GaussianPrior(Prior):
             header["memory"],
             tensors.get("static"),
             ParameterError(**own) if (own := section(tensors, "parameter_error")) else None,
+            PatternKriging(geometry, **own) if (own := section(tensors, "kriging")) else None,
         )
 
     @property
@@ -109,6 +113,16 @@ class GaussianPrior(Prior):
 
     def lasting_error(self, phase: Tensor, normal: Normal) -> Tensor | None:
         return self.parameter_error(phase, normal) if self.parameter_error else None
+
+    def kriges(self, seen: Tensor) -> bool:
+        return self.kriging is not None and self.kriging.suits(seen)
+
+    def kriged(self, known: Tensor, last: Tensor, phases: Tensor, normal: Normal) -> Tensor:
+        assert self.kriging is not None
+        mean, scale = self.climatology.mean(phases), self.climatology.scale(phases)
+        before, frame = (mean[0] + scale[0] * last).float(), (mean[1] + scale[1] * known).float()
+        drawn = (self.kriging(frame[0], before, normal) - mean[1]) / scale[1]
+        return torch.where(known.isnan(), drawn.float(), known)
 
     def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
         history = self.covariance.sample(normal)[:, None].repeat(1, self.order, 1)
@@ -189,7 +203,8 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     offered, (frames, holed) = len(frames), frames.usable(domain)
     length = (order or 1) + 1
     usable = frames.ends(length)
-    if len(usable) + length - 1 < FEWEST_FRAMES or len(frames.fold[usable].unique()) < FOLDS - 1:
+    short = len(frames) < FEWEST_FRAMES or len(usable) < FEWEST_STEPS
+    if short or len(frames.fold[usable].unique()) < FOLDS - 1:
         raise ValueError(
             f"The record is too short to fit a prior: {len(frames)} of its {offered} frames have "
             f"values, and they form {len(usable)} runs of {length} consecutive steps. Give at "
@@ -203,8 +218,7 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     if frames.drivers is not None:
         response = fit_response(frames, cycles[0])
         frames = frames.replacing(values=frames.values - response(frames.drivers).float())
-    if holed:
-        frames = _without_holes(frames, layout)
+    frames, kriging = _without_holes(frames, layout, cycles) if holed else (frames, None)
     trend, slopes = fit_trend(frames, cycles, variables) or (None, torch.empty(0, len(domain)))
     if trend:
         frames = frames.replacing(values=frames.values - trend(frames.phase).float())
@@ -230,7 +244,7 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     correlation[-1] = 1
     fold, centre = frames.fold[ends], frames.phase[:, 0].mean()
     del frames  # They are as large as the residuals, and no longer needed.
-    covariance = fit_covariance(residuals, fold, geometry, stationary=homogeneous)
+    covariance = fit_covariance(residuals, fold, geometry, stationary=homogeneous, filled=holed)
     remembered = memory(dynamics, starts[::4])
     slopes = torch.where(active.flatten(), slopes / climatology.deviation[0], 0).float()
     # The mean of a homogeneous system has the data of every cell, and so next to no error.
@@ -239,19 +253,30 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     )
     climatology = Climatology(climatology.cycle, climatology.deviation, bounds, response, trend)
     return GaussianPrior(
-        geometry, climatology, dynamics, covariance, correlation, remembered, layout.static, error
+        geometry,
+        climatology,
+        dynamics,
+        covariance,
+        correlation,
+        remembered,
+        layout.static,
+        error,
+        kriging,
     )
 
 
-def _without_holes(frames: Frames, layout: Layout) -> Frames:
-    """Fill the holes with draws. A cell that never changed while it was seen stays constant."""
-    highest = frames.values.nan_to_num(-torch.inf).amax(0)
+def _without_holes(
+    frames: Frames, layout: Layout, cycles: tuple[Tensor, Tensor]
+) -> tuple[Frames, PatternKriging | None]:
+    """Fill the holes with draws. A cell that was seen often, and never changed, stays constant."""
+    highest, seen = frames.values.nan_to_num(-torch.inf).amax(0), frames.values.isfinite().sum(0)
     varies = highest > frames.values.nan_to_num(torch.inf).amin(0)
-    constants = torch.where(frames.values.isfinite().any(0), highest, torch.nan)
+    varies |= (seen > 0) & (seen < FEWEST_FOR_CONSTANT)
+    constants = torch.where(seen > 0, highest, torch.nan)
     frames = frames.replacing(values=torch.where(varies, frames.values, constants))
     if not bool(varies.any()):
-        return frames
+        return frames, None
     active = varies.view(-1, len(layout.points))
     geometry = Geometry(layout.shape, layout.periodic, layout.points, active)
-    cycles = plain_cycles(frames.phase, annual=layout.annual, daily=layout.daily)
-    return completed(frames, geometry, cycles)[0]
+    frames, filler = completed(frames, geometry, cycles)
+    return frames, filler if isinstance(filler, PatternKriging) else None

@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice, repeat
 
+import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -25,6 +27,7 @@ MOST_LEVELS = 5
 UNEXPLAINED = 0.002  # Less than this share of the variance is not worth another level.
 # A taper is judged on this many state elements, which may lie in this many clusters.
 PROBE, CLUSTERS = 256, 4
+PROBED_VARIABLES = 6
 NUGGETS = (1e-6, 1e-4, 1e-3, 1e-2, 0.1, 0.5)
 WHOLE_PATTERNS = (0, 4, 16, 64)
 MOST_PATTERNS = 64  # A tile keeps at most this many.
@@ -67,20 +70,21 @@ def tile(geometry: Geometry, length: float) -> Tiling:
         index = geometry.elements(inside)[None]
         return Tiling(index, torch.ones(index.shape, device=index.device))
 
-    radius, points = RADIUS_PER_LENGTH * length, geometry.points[inside]
-    uncovered = torch.full_like(points[:, 0], math.inf)
-    total = torch.zeros(geometry.cells, device=points.device)
-    members, bumps = [], []
-    # The next centre is the cell that is farthest from all the others.
-    while float(uncovered.max()) > 0.6:
-        distance = (points - points[uncovered.argmax()]).norm(dim=1) / radius
-        uncovered = torch.minimum(uncovered, distance)
-        near = distance < 1
-        members.append(inside[near])
-        bumps.append((1 - distance[near] ** 2) ** 2)
-        total[members[-1]] += bumps[-1] ** 2
-    cells = pad_sequence(members, batch_first=True, padding_value=int(inside[0]))
-    weight = pad_sequence(bumps, batch_first=True) / total[cells].sqrt()
+    radius, points = RADIUS_PER_LENGTH * length, geometry.points[inside].cpu().numpy()
+    tree, covered, members, bumps = KDTree(points), np.zeros(len(points), bool), [], []
+    total = np.zeros(len(points), np.float32)
+    # Each cell that no tile covers well yet becomes the centre of one.
+    for centre in np.random.default_rng(0).permutation(len(points)):
+        if not covered[centre]:
+            near = np.array(tree.query_ball_point(points[centre], radius, return_sorted=True))
+            squared = ((points[near] - points[centre]) ** 2).sum(1) / np.float32(radius**2)
+            covered[near[squared <= 0.6**2]] = True
+            members.append(torch.from_numpy(near))
+            bumps.append(torch.from_numpy(bump := (1 - squared) ** 2))
+            total[near] += bump**2
+    cells = pad_sequence(members, batch_first=True)
+    weight = pad_sequence(bumps, batch_first=True) / torch.from_numpy(total)[cells].sqrt()
+    cells, weight = inside[cells.to(inside.device)], weight.to(inside.device)
     return Tiling(geometry.elements(cells), weight.repeat(1, geometry.variables))
 
 
@@ -91,6 +95,7 @@ def fit_covariance(
     given: Taper | None = None,
     *,
     stationary: bool = False,
+    filled: bool = False,
 ) -> Covariance:
     """Estimate the tapered second moment of `samples` (samples, state).
 
@@ -100,7 +105,7 @@ def fit_covariance(
     if stationary and min(geometry.shape) > 1 and geometry.size <= DENSE_LIMIT:
         return _averaged_over_shifts(samples, geometry)
     deviation = _deviation(samples, geometry)
-    taper = given or choose_taper(samples, fold, geometry)
+    taper = given or choose_taper(samples, fold, geometry, filled=filled)
     inside = geometry.active.flatten().nonzero()[:, 0]
     if len(inside) <= DENSE_LIMIT:
         parts = (part[:, inside].double() / deviation[inside] for part in pieces(samples))
@@ -170,20 +175,28 @@ def _leading(correlation: Tensor) -> Tensor:
 
 
 def choose_taper(
-    samples: Tensor, fold: Tensor, geometry: Geometry, *, clustered: bool = False
+    samples: Tensor,
+    fold: Tensor,
+    geometry: Geometry,
+    *,
+    clustered: bool = False,
+    filled: bool = False,
 ) -> Taper:
     """Choose the length and the nugget that make held-out folds most likely, and then the patterns.
 
     It is judged on a few hundred state elements, which are scattered or in a few clusters.
     """
     deviation = _deviation(samples, geometry)
-    count = max(16, PROBE // geometry.variables)
+    variables = torch.arange(
+        0, geometry.variables, math.ceil(geometry.variables / PROBED_VARIABLES)
+    )
+    count = PROBE // len(variables)
     cells = geometry.some_cells(CLUSTERS if clustered else count)
     if clustered:
         away = (geometry.points[cells, None] - geometry.points).norm(dim=2)
         away[:, ~geometry.active.any(0)] = math.inf
         cells = away.argsort(stable=True)[:, : count // CLUSTERS].unique()
-    probe = geometry.elements(cells)
+    probe = geometry.elements(cells).view(geometry.variables, -1)[variables].flatten()
     probe = probe[deviation[probe] > 0]
     distances, values = _distances(geometry, probe), samples[:, probe].double() / deviation[probe]
     folds = [values[fold == k] for k in fold.unique()]
@@ -208,7 +221,8 @@ def choose_taper(
     best = min(
         (Taper(0, a, b) for a in geometry.lengths(1.5) for b in NUGGETS), key=neg_log_likelihood
     )
-    if math.isinf(best.length):
+    # If holes were `filled`, whole patterns would be fitted to their own draws, and narrow them.
+    if math.isinf(best.length) or filled:
         return best
     # The likelihood is ruled by the many fine patterns, and hardly notices harm to the few large.
     return min((replace(best, patterns=count) for count in WHOLE_PATTERNS), key=squared_error)

@@ -14,6 +14,7 @@ from xguard.priors.base import Prior
 from xguard.priors.frames import Frames, Record, affordable, pieces
 from xguard.priors.gaps import GapFiller, completed
 from xguard.priors.gaussian import Layout
+from xguard.priors.pattern_kriging import PatternKriging
 from xguard.training.symmetry import Mirror
 
 HELD_OUT_EVERY = 8  # One block in this many is held out.
@@ -50,7 +51,7 @@ class TrainingData:
         # These copies stay on the CPU.
         self.climatology, self.geometry = deepcopy(base.climatology), deepcopy(base.geometry)
         self.blocks, held = split(record)
-        self._filler: GapFiller | None = None
+        self._filler: GapFiller | PatternKriging | None = None
         self._loaded: tuple[list[int], Frames] | None = None
         self._turn = -1
         self._ends: dict[int, Tensor] = {}

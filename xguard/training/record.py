@@ -28,7 +28,7 @@ from xguard.priors.gaussian import Layout
 BLOCKS = 24
 LONGEST_BLOCK = 160  # A block has at most this many frames.
 READ_LIMIT = 2**22  # At most this many values are read at once.
-MOST_CHANNELS = 96  # This bounds variables times levels, since each is regressed on all the others.
+
 
 Bounds: TypeAlias = Mapping[Hashable, tuple[float | None, float | None]]
 NEVER_NEGATIVE = re.compile(
@@ -69,11 +69,7 @@ class GriddedRecord:
         if not isinstance(self.bounds, Mapping) or set(self.bounds) - set(gridded.variables):
             known = listed(gridded.variables)
             refuse("bounds", bounds, f"(lower, upper) for some of {known}, with None for no limit")
-        if len(gridded.variable_of) > MOST_CHANNELS:
-            raise ValueError(
-                f"The record has {len(gridded.variable_of)} fields, counting each level of each "
-                f"variable, and a prior takes {MOST_CHANNELS}. Select fewer."
-            )
+
         self.gridded, self.grid, self.steps, self.forcing = gridded, grid, steps, forcing
         self.state_size, self.lag = gridded.size, lag
         members = [None] if gridded.members is None else range(len(gridded.members))

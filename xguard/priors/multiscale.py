@@ -1,0 +1,93 @@
+"""A parametric covariance that needs only positions: white noise, and a Gaussian for each octave.
+
+Free variances at lengths that double can follow any spectrum that falls with the wavenumber, such
+as a Matérn's of any range and smoothness.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from xguard.grid.geometry import Geometry
+
+FINEST = 0.75  # The shortest length is this share of the spacing.
+SAMPLE = 48  # The likelihood is that of independent samples of this many cells.
+ITERATIONS = 30
+LEAST_WHITE = 1e-6  # This share of white noise keeps the covariance of a smooth field regular.
+
+
+class Multiscale:
+    """k(d) = Σ_j v_j exp(-d² / 2 ℓ_j²), plus white noise.
+
+    `variances` holds the white noise and then each v_j. The lengths double from `finest` on.
+    """
+
+    def __init__(self, variances: Tensor, finest: float) -> None:
+        self.variances, self.finest = variances, finest
+
+    @classmethod
+    def flat(cls, geometry: Geometry) -> "Multiscale":
+        """Return equal variances, at all the lengths that a grid resolves."""
+        finest = FINEST * geometry.spacing
+        count = max(1, math.ceil(math.log2(geometry.extent / finest)))
+        return cls(torch.full((count + 1,), 1 / (count + 1), dtype=torch.float64), finest)
+
+    @property
+    def lengths(self) -> list[float]:
+        return [self.finest * 2**octave for octave in range(len(self.variances) - 1)]
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """Return the covariance matrices of `points` (..., count, d)."""
+        white, *variances = self.variances.tolist()
+        term = _squared_distances(points).mul_(-0.5 / self.lengths[-1] ** 2).exp_()
+        total = variances[-1] * term
+        for variance in variances[-2::-1]:
+            # Halving the length raises a Gaussian to the fourth power. The floor avoids subnormal
+            # numbers, which are slow.
+            total.add_(term.clamp_min_(1e-30).square_().square_(), alpha=variance)
+        total.diagonal(dim1=-2, dim2=-1).add_(white + LEAST_WHITE * sum(variances) + 1e-300)
+        return total
+
+    def fitted(self, points: Tensor, fields: Tensor, samples: int = 192) -> "Multiscale":
+        """Maximise the likelihood of `fields` (frames, cells), which have mean zero or are NaN.
+
+        Each sample lies round one cell, with about as many cells in each octave of distance.
+        """
+        generator, seen = torch.Generator().manual_seed(0), fields.isfinite()
+        frames = (seen.sum(1) > 1).nonzero()[:, 0]
+        if not len(frames) or not bool(fields.nan_to_num().any()):
+            return self
+        frames = frames[torch.randint(len(frames), (samples,), generator=generator)]
+        cells = torch.stack([_round_one_cell(points, seen[i], generator) for i in frames])
+        real, values = seen[frames[:, None], cells], fields[frames[:, None], cells].nan_to_num()
+        squared = _squared_distances(points[cells])
+        gaussians = [(squared * (-0.5 / length**2)).clamp_min(-60).exp() for length in self.lengths]
+        terms = torch.stack([torch.eye(cells.shape[1]).expand_as(squared), *gaussians])
+        terms *= real[:, :, None] & real[:, None]
+
+        # A multiplicative update keeps each variance positive, and stops where the score is zero.
+        variances = self.variances * values.square().mean() / self.variances.sum()
+        for _ in range(ITERATIONS):
+            total = torch.tensordot(variances, terms, 1)
+            total.diagonal(dim1=1, dim2=2).add_(LEAST_WHITE * variances.sum() + ~real)
+            inverse = torch.linalg.inv(total)
+            weights = inverse @ values.double()[..., None]
+            observed, expected = (
+                terms.flatten(1) @ m.flatten() for m in (weights * weights.mT, inverse)
+            )
+            variances = variances * (observed / expected).clamp_min(0) ** 0.8
+        return Multiscale(variances, self.finest)
+
+
+def _round_one_cell(points: Tensor, seen: Tensor, generator: torch.Generator) -> Tensor:
+    chance = torch.rand(len(points), generator=generator)
+    centre = points[torch.where(seen, chance, -1).argmax()]
+    distance = (points - centre).norm(dim=1) * chance.sqrt()
+    return torch.where(seen, distance, math.inf).topk(min(SAMPLE, len(points)), largest=False)[1]
+
+
+def _squared_distances(points: Tensor) -> Tensor:
+    near = (points - points[..., :1, :]).double()
+    norms = near.square().sum(-1)
+    return (near @ near.mT).mul_(-2).add_(norms[..., None]).add_(norms[..., None, :]).clamp_min_(0)
