@@ -17,7 +17,7 @@ from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.grid.geometry import Geometry
 from xguard.priors import tapering
 from xguard.priors.covariance import Covariance, Patches
-from xguard.priors.tapering import tile
+from xguard.priors.tiling import tile
 
 
 def dense(covariance):
@@ -78,7 +78,9 @@ def test_a_large_grid_keeps_tiles_in_place_of_the_matrix(monkeypatch):
     points = torch.cartesian_prod(torch.arange(24.0), torch.arange(40.0))
     geometry = Geometry(shape, (False, False), points, torch.ones(1, 960, dtype=bool))
     covariance = tapering.fit_covariance(samples, torch.arange(150) % 5, geometry)
-    assert sum(level.factor.numel() for level in covariance.patches) < 960**2 / 5
+    assert (
+        sum(each.numel() for each in covariance.buffers() if each.is_floating_point()) < 960**2 / 5
+    )
     np.testing.assert_allclose(covariance.variance(), samples.square().mean(0), rtol=0.05)
     true = root.T @ root
     assert rms(dense(covariance) - true) < 0.8 * rms(samples.T.cov().numpy() - true)

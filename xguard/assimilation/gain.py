@@ -15,7 +15,7 @@ from xguard.assimilation.linalg import CovarianceSum, ProjectedCovariance, chole
 from xguard.assimilation.reduced_rank import ProjectedModes
 from xguard.grid.geometry import Geometry
 from xguard.priors.covariance import Covariance, Normal, Patches
-from xguard.priors.tapering import Tiling, tile
+from xguard.priors.tiling import Tiling, tile
 
 MOST_LENGTHS = 6
 FEWEST_MEMBERS = 8  # Fewer members give no usable sample covariance.

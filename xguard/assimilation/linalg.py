@@ -4,18 +4,17 @@ No state-sized matrix is formed. Few observations are solved by Cholesky factors
 conjugate gradients with a block-diagonal preconditioner.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from xguard.assimilation.likelihood import Likelihood
 from xguard.krylov import conjugate_gradients
-from xguard.priors.covariance import Covariance, Normal, Patches
+from xguard.priors.covariance import Covariance, Normal
 
 # Up to this many observations in a frame, their covariance is formed and factored.
 DIRECT_LIMIT = 3000
@@ -44,22 +43,13 @@ class ProjectedCovariance:
     def __call__(self, values: Tensor) -> Tensor:
         if self.likelihood.weights.ndim > 1:  # Each member has its own A.
             return self.likelihood(self.cross_covariance(values))
-        return self._product(values)
+        return self.observed(values.double())
 
     @cached_property
-    def _product(self) -> Callable[[Tensor], Tensor]:
-        """The product through A F, whose cost follows the observations and not the cells."""
-        likelihood, nugget = self.likelihood, self.covariance.nugget
-        levels = []
-        for level in self.covariance.patches:
-            if tiles := list(_observed_tiles(likelihood, level)):
-                rows, factors = map(list, zip(*tiles, strict=True))
-                levels.append(Patches(pad_sequence(rows, True), pad_sequence(factors, True)))
-        tiled = Covariance(levels, nugget.new_zeros(len(likelihood)))
-        elements, columns = likelihood.columns.unique(return_inverse=True)
-        weights = likelihood.weights * nugget[likelihood.columns]
-        white = replace(likelihood, columns=columns, weights=weights, size=len(elements))
-        return lambda values: tiled(values.double()) + white(white.adjoint(values))
+    def observed(self) -> Covariance:
+        """A C Aᵀ as an operator, whose cost follows the observations and not the cells."""
+        own = self.likelihood
+        return self.covariance.observed(own.rows, own.columns, own.weights, len(own))
 
     def cross_covariance(self, values: Tensor) -> Tensor:
         """Return C Aᵀ v, from (batch, count) to (batch, state)."""
@@ -82,6 +72,7 @@ class ProjectedCovariance:
     def with_variance(self, variance: Tensor) -> "ProjectedCovariance":
         """Return the same for observations with another error `variance`."""
         other = ProjectedCovariance(replace(self.likelihood, variance=variance), self.covariance)
+        other.observed = self.observed
         if len(variance) <= DIRECT_LIMIT:
             other.matrix = self.matrix
         return other
@@ -113,10 +104,11 @@ class ProjectedCovariance:
         """The diagonal blocks. Observations are sorted by place, so neighbours mostly share one."""
         likelihood = self.likelihood
         block = torch.arange(len(likelihood), device=likelihood.values.device) // BLOCK
-        return [
-            ProjectedCovariance(likelihood.where(block == k), self.covariance)
-            for k in range(-(-len(likelihood) // BLOCK))
-        ]
+        blocks = []
+        for k in range(-(-len(likelihood) // BLOCK)):
+            blocks.append(ProjectedCovariance(likelihood.where(block == k), self.covariance))
+            blocks[-1].observed = self.observed.among((block == k).nonzero()[:, 0])
+        return blocks
 
     @cached_property
     def root(self) -> Tensor:
@@ -126,44 +118,7 @@ class ProjectedCovariance:
     @cached_property
     def matrix(self) -> Tensor:
         """A C Aᵀ as (count, count), in float64."""
-        likelihood, nugget = self.likelihood, self.covariance.nugget
-        total = nugget.new_zeros(len(likelihood), len(likelihood), dtype=torch.float64)
-        for level in self.covariance.patches:
-            for rows, factor in _observed_tiles(likelihood, level):
-                if len(rows) == len(likelihood):
-                    total.addmm_(factor, factor.T)
-                else:
-                    total[rows[:, None], rows] += factor @ factor.T
-        if self.covariance.white:
-            a, b = _matches(likelihood.columns, likelihood.columns, likelihood.size)
-            terms = (
-                likelihood.weights[a] * likelihood.weights[b] * nugget[likelihood.columns[a]] ** 2
-            )
-            total.index_put_(
-                (likelihood.rows[a], likelihood.rows[b]), terms.double(), accumulate=True
-            )
-        return total
-
-
-def _observed_tiles(likelihood: Likelihood, level: Patches) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield, for each tile that is observed, the observations that reach it and their A F."""
-    slot, entry = _matches(level.index.flatten(), likelihood.columns, likelihood.size)
-    tile = slot // level.index.shape[1]
-    keys, group = (tile * len(likelihood) + likelihood.rows[entry]).unique(return_inverse=True)
-    terms = level.factor.flatten(0, 1)[slot] * likelihood.weights[entry, None]
-    factor = terms.new_zeros(len(keys), terms.shape[1]).index_add_(0, group, terms).double()
-    counts = (keys // len(likelihood)).unique_consecutive(return_counts=True)[1].tolist()
-    if counts:
-        yield from zip((keys % len(likelihood)).split(counts), factor.split(counts), strict=True)
-
-
-def _matches(left: Tensor, right: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Find all positions (i, j) with left[i] == right[j], for values below `size`."""
-    counts = torch.bincount(right, minlength=size)
-    repeats = counts[left]
-    i = torch.repeat_interleave(repeats)
-    rank = torch.arange(len(i), device=i.device) - (repeats.cumsum(0) - repeats)[i]
-    return i, right.argsort(stable=True)[(counts.cumsum(0) - counts)[left[i]] + rank]
+        return self.observed.dense()
 
 
 CovarianceSum = Sequence[tuple[float, CovarianceTerm]]

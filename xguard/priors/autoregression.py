@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from xguard.grid.geometry import Geometry
 from xguard.priors.frames import Frames, pieces
 from xguard.priors.large_scales import WEIGHT_LIMIT, LargeScales, fit_large_scales
+from xguard.priors.search import descend
 from xguard.priors.storage import section
 
 ORDERS = (1, 2, 4)
@@ -19,7 +21,9 @@ SHARED_RIDGE = 1e-3  # The stencil that all cells share has far more data, and s
 # each has its own stencil, and the same cell of this many others.
 MOST_COUPLED = 4
 LARGEST_GROWTH = 0.999
-DIED_OUT = 1e-7  # One lasting mode would keep far more than this of a random start.
+# One lasting mode would keep about 1 / √size of a random start, and so far more than this share of
+# that. A start that has grown by as much as the second figure is plainly unstable.
+DIED_OUT, BLOWN_UP = 1e-3, 1e8
 LONGEST_MEMORY = 1000
 
 
@@ -51,12 +55,12 @@ class Autoregression(nn.Module):
         self.active = nn.Buffer(geometry.active.flatten(), persistent=False)
 
     def forward(self, history: Tensor) -> Tensor:
-        # An embedding bag is a sparse product with a fixed number of entries in each row.
+
         table = history.flatten(1).T.contiguous()
         sources = self.sources.expand(len(self.weights), -1, -1)
         rows = [
-            F.embedding_bag(own, table, mode="sum", per_sample_weights=w.expand(own.shape))
-            for own, w in zip(sources, self.weights.flatten(2), strict=True)
+            _weighted_sums(table, *own)
+            for own in zip(sources, self.weights.flatten(2), strict=True)
         ]
         local = torch.cat(rows).T
         return (local + self.large_scales(history) if self.large_scales else local) * self.active
@@ -87,10 +91,35 @@ class Autoregression(nn.Module):
         _damp(self, _growth(self, geometry))
 
 
+def _weighted_sums(table: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
+    """Multiply `table` by a sparse matrix that has a fixed number of entries in each row."""
+    if table.shape[1] == 1:  # An embedding bag is several times slower for a single column.
+        taken = table[:, 0].index_select(0, sources.flatten()).view(sources.shape)
+        return (taken * weights).sum(1, keepdim=True)
+    return F.embedding_bag(
+        sources, table, mode="sum", per_sample_weights=weights.expand(sources.shape)
+    )
+
+
 def fit_autoregression(
     frames: Frames, geometry: Geometry, *, order: int | None, homogeneous: bool
 ) -> tuple[Autoregression, Tensor]:
-    """Fit stable dynamics, and return their residuals too, at the size of held-out ones.
+    """Fit stable dynamics, and return their residuals too, at the size of held-out ones."""
+    dynamics, ratio = _fit_stencil(frames, geometry, order, homogeneous)
+    residuals = dynamics.residuals(frames)
+    if not homogeneous:  # Modes would make one place differ from another.
+        dynamics.large_scales, more = fit_large_scales(frames, dynamics.order, residuals, geometry)
+        if dynamics.large_scales:
+            _damp(dynamics, _growth(dynamics, geometry))
+            residuals, ratio = dynamics.residuals(frames), ratio * more
+    ratio = ratio.sqrt().clamp(1, 10).float().repeat_interleave(geometry.cells)
+    return dynamics, residuals.mul_(ratio)
+
+
+def _fit_stencil(
+    frames: Frames, geometry: Geometry, order: int | None, homogeneous: bool
+) -> tuple[Autoregression, Tensor]:
+    """Fit the local dynamics, and return each variable's ratio of held-out to in-sample error.
 
     Each cell's stencil is shrunk towards one shared by all cells, the more so the farther and older
     the predictor. The ridge, and `order` if None, are cross-validated.
@@ -110,27 +139,22 @@ def fit_autoregression(
         ]
     )
     problem = _Regression(frames, geometry, offsets, sources, max(orders), homogeneous)
-    errors = {(p, ridge): problem.held_out_error(p, ridge) for p in orders for ridge in RIDGES}
-    # A longer history costs time in every later call, so it must earn its place.
-    order, ridge = min(errors, key=lambda c: float(errors[c].log().mean()) + 0.005 * c[0])
+    errors = cache(problem.held_out_error)
+
+    def score(order: int, step: int) -> float:
+        # A longer history costs time in every later call, so it must earn its place.
+        return float(errors(order, RIDGES[step]).log().mean()) + 0.005 * order
+
+    choices = [(p, *descend(partial(score, p), [len(RIDGES)])) for p in orders]
+    order, step = min(choices, key=lambda choice: score(*choice))
 
     # A weak ridge may leave growth in fine patterns that the record never shows.
-    for stronger in RIDGES[RIDGES.index(ridge) :: 2]:
+    for stronger in RIDGES[step::2]:
         dynamics = Autoregression(geometry, offsets, problem.solve(order, stronger), None, partners)
-        if (growth := _growth(dynamics, geometry)) < 1.01:
+        if (growth := _growth(dynamics, geometry, rough=stronger < RIDGES[-2])) < 1.01:
             break
     _damp(dynamics, growth)
-    ratio = errors[order, stronger] / problem.in_sample_error(order, stronger)
-    del problem  # It holds a copy of the frames.
-
-    residuals = dynamics.residuals(frames)
-    if not homogeneous:  # Modes would make one place differ from another.
-        dynamics.large_scales, more = fit_large_scales(frames, order, residuals, geometry)
-        if dynamics.large_scales:
-            _damp(dynamics, _growth(dynamics, geometry))
-            residuals, ratio = dynamics.residuals(frames), ratio * more
-    ratio = ratio.sqrt().clamp(1, 10).float().repeat_interleave(geometry.cells)
-    return dynamics, residuals.mul_(ratio)
+    return dynamics, errors(order, stronger) / problem.in_sample_error(order, stronger)
 
 
 def _damp(dynamics: Autoregression, growth: float) -> None:
@@ -188,8 +212,13 @@ def _sources(geometry: Geometry, offsets: Tensor, partners: Tensor | None) -> Te
     return torch.cat([own, others], 2)
 
 
-def _growth(dynamics: Autoregression, geometry: Geometry, steps: int = 200) -> float:
-    """Estimate the spectral radius by power iteration, and only roughly if it is well below one."""
+def _growth(
+    dynamics: Autoregression, geometry: Geometry, steps: int = 200, *, rough: bool = False
+) -> float:
+    """Estimate the spectral radius by power iteration, and only roughly if it is well below one.
+
+    If `rough`, one that is well above one is only rough too.
+    """
     generator = torch.Generator().manual_seed(0)
     history, rate = torch.randn(1, dynamics.order, geometry.size, generator=generator), 0.0
     history, left = history / history.norm(), 1.0
@@ -198,7 +227,11 @@ def _growth(dynamics: Autoregression, geometry: Geometry, steps: int = 200) -> f
         size = max(float(history.norm()), 1e-30)
         history /= size
         rate += math.log(size) * (step >= steps)
-        if (left := left * size) < DIED_OUT:
+        if (
+            not DIED_OUT / geometry.size**0.5
+            < (left := left * size)
+            < (BLOWN_UP if rough else math.inf)
+        ):
             return left ** (1 / (step + 1))
     return math.exp(rate / steps)
 
@@ -238,13 +271,19 @@ class _Regression:
 
     def _moments(self, cells: Tensor, order: int, ends: Tensor) -> Tensor:
         """Return the moments (groups, cells, k, k) of the targets and then the predictors."""
-        moments, groups = [], len(self.sources)
-        for part in pieces(cells, groups * order * self.per_lag * self.series.shape[1]):
-            around = self.series[self.sources[:, part]]
+        moments, groups, span = [], len(self.sources), torch.arange(int(ends[0]), int(ends[-1]) + 1)
+        # Slices are far quicker than an index, so a span with few gaps is taken whole.
+        whole = 2 * len(ends) > len(span)
+        times = [
+            slice(span[0] - lag, span[-1] + 1 - lag) if whole else ends - lag
+            for lag in range(order + 1)
+        ]
+        gaps = (~torch.isin(span, ends) & whole).nonzero()[:, 0]
+        for part in pieces(cells, 4 * groups * order * self.per_lag * self.series.shape[1]):
+            around = F.embedding(self.sources[:, part], self.series)
             own = self.geometry.elements(part[:, None]).view(len(part), groups, -1).transpose(0, 1)
-            columns = [self.series[own][..., ends]]
-            columns += [around[..., ends - lag] for lag in range(1, order + 1)]
-            data = torch.cat(columns, 2).double()
+            columns = [self.series[own][..., times[0]], *(around[..., t] for t in times[1:])]
+            data = torch.cat(columns, 2).double().index_fill_(3, gaps, 0)
             moments.append(data @ data.mT)
         return torch.cat(moments, 1) / len(self.ends)
 

@@ -1,6 +1,9 @@
 """The seasonal and daily cycle of the mean, and the seasonal cycle of the variance."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +17,7 @@ from xguard.priors.trend import Trend
 ANNUAL_ORDERS = 3
 # The standard deviation varies over the year by at most this share of its mean.
 LARGEST_SWING = 0.6
+SWING_RIDGE = (0, 0.08, 0.08)
 # Each pair is a ridge on the first annual harmonic, and its growth with each further one. None is
 # zero, because free harmonics fitted to part of a year are wild in the rest.
 RIDGES = ((1e-3, 1), (1e-3, 10), (1e-3, 100), (1e-3, 1e4), (1e-2, 1e4), (0.1, 1e4), (1e4, 1))
@@ -113,15 +117,60 @@ class Climatology(nn.Module):
         return torch.cat([year, harmonics(phase[:, 1], min(self.daily, 1))[:, 1:]], 1).float()
 
 
+@dataclass(frozen=True)
+class ClimateFit:
+    """A `climatology`, with what is known of its error.
+
+    A variable's `held_out_ratio` says how much larger its anomalies are in other data. `precision`
+    (variables, terms, terms) is that of the cycle's terms, under unit white noise.
+    """
+
+    climatology: Climatology
+    held_out_ratio: Tensor
+    precision: Tensor
+
+    @property
+    def posterior(self) -> Tensor:
+        """The covariance of the annual terms alone."""
+        slow = slice(None, None, 1 + 2 * self.climatology.daily)
+        return torch.linalg.inv(self.precision[:, slow, slow])
+
+    def extended(self, frames: Frames, more: Iterable[Frames]) -> "ClimateFit":
+        """Refit to `more` complete frames as well as to the `frames` that this was fitted to."""
+        old, loads = self.climatology, iter(more)
+        if (second := next(loads, None)) is None:
+            return self
+        gram, cross, squares, sizes, years = (torch.zeros(1) for _ in range(5))
+        for load in chain([frames, second], loads):
+            for rows in pieces(torch.arange(len(load)), load.values.shape[1]):
+                design = _design(load.phase[rows], old.annual, old.daily)
+                seasons = _design(load.phase[rows], min(old.annual, 1), 0)
+                anomalies = load.values[rows] - old.mean(load.phase[rows])
+                gram, years = gram + design.T @ design, years + seasons.T @ seasons
+                cross, sizes = cross + design.T @ anomalies, sizes + seasons.T @ anomalies.abs()
+                squares = squares + anomalies.square().sum(0)
+
+        design, cycle = _design(frames.phase, old.annual, old.daily), old.cycle.flatten(0, 1)
+        precision, count = self.precision + gram - design.T @ design, float(gram[0, 0])
+        totals = (cross + gram @ cycle).unflatten(1, (len(precision), -1)).transpose(0, 1)
+        change = torch.linalg.solve(precision, totals).transpose(0, 1).flatten(1) - cycle
+        change[:, squares == 0] = 0
+        squares += (change * (gram @ change - 2 * cross)).sum(0)
+        ridge = count * torch.tensor(SWING_RIDGE[: len(years)]).diag()
+        shape = _swing(torch.linalg.solve(years + ridge, sizes))
+        deviation = shape * (squares.clamp_min(0) / (shape * (years @ shape)).sum(0)).sqrt()
+        climatology = Climatology((cycle + change).view_as(old.cycle), deviation.nan_to_num())
+        ratio = 1 + (self.held_out_ratio - 1) * len(frames) / count
+        return ClimateFit(climatology, ratio, precision)
+
+
 def fit_climatology(
     frames: Frames, variables: int, *, annual: bool, daily: int, homogeneous: bool
-) -> tuple[Climatology, Tensor, Tensor]:
+) -> "ClimateFit":
     """Regress on harmonics, with a ridge that is cross-validated for each variable.
 
     `frames` are complete. `daily` is the number of harmonics of the day. A `homogeneous` system
-    gets one climatology for all cells. This also returns each variable's held-out ratio: how much
-    larger its anomalies are in data that the cycle was not fitted to. Last comes the posterior
-    covariance of the annual terms, (variables, terms, terms), under unit white noise.
+    gets one climatology for all cells.
     """
     orders = ANNUAL_ORDERS if annual else 0
     design = _design(frames.phase, orders, daily)
@@ -131,14 +180,13 @@ def fit_climatology(
         penalty[0] = 0
     seasons = _design(frames.phase, min(orders, 1), 0)
 
-    cycles, deviations, held_out_ratio, posteriors = [], [], [], []
-    slow = slice(None, None, 1 + 2 * daily)
+    cycles, deviations, held_out_ratio, precisions = [], [], [], []
     for values in frames.values.chunk(variables, 1):
         inside = values[0].isfinite().nonzero()[:, 0]
         probe = values[:, inside[:: max(1, len(inside) // 256)]].double()
         penalty, ratio = _best_penalty(design, probe, frames, penalties)
         smoother = _smoother(design, penalty)
-        posteriors.append(torch.linalg.inv(_precision(design[:, slow], penalty[slow])))
+        precisions.append(_precision(design, penalty))
         held_out_ratio.append(1.0 if homogeneous else min(ratio, 3.0))
         cycle = torch.full((design.shape[1], values.shape[1]), torch.nan, dtype=torch.float64)
         deviation = torch.zeros(seasons.shape[1], values.shape[1], dtype=torch.float64)
@@ -159,7 +207,7 @@ def fit_climatology(
         cycles.append(cycle.view(1 + 2 * orders, 1 + 2 * daily, -1))
         deviations.append(deviation)
     climatology = Climatology(torch.cat(cycles, -1), torch.cat(deviations, -1))
-    return climatology, torch.tensor(held_out_ratio), torch.stack(posteriors)
+    return ClimateFit(climatology, torch.tensor(held_out_ratio), torch.stack(precisions))
 
 
 def plain_cycles(phase: Tensor, *, annual: bool, daily: int) -> tuple[Tensor, Tensor]:
@@ -201,13 +249,18 @@ def _best_penalty(
 
 
 def _deviation(anomalies: Tensor, seasons: Tensor) -> Tensor:
-    """Regress the standard deviation on `seasons`, keeping it well above zero all year."""
-    size = anomalies.abs()
-    shape = _smoother(seasons, torch.tensor([0, 0.08, 0.08])[: seasons.shape[1]]) @ size
-    shape = shape / shape[0].clamp_min(1e-300)
+    """Regress the standard deviation on `seasons`."""
+    ridge = torch.tensor(SWING_RIDGE[: seasons.shape[1]])
+    shape = _swing(_smoother(seasons, ridge) @ anomalies.abs())
+    return shape * (anomalies / (seasons @ shape)).square().mean(0).sqrt()
+
+
+def _swing(terms: Tensor) -> Tensor:
+    """Scale the annual `terms` of a size to a mean of one, and keep it well above zero all year."""
+    shape = terms / terms[0].clamp_min(1e-300)
     shape[0] = 1
     shape[1:] *= (LARGEST_SWING / shape[1:].norm(dim=0)).clamp_max(1)
-    return shape * (anomalies / (seasons @ shape)).square().mean(0).sqrt()
+    return shape
 
 
 def is_homogeneous(frames: Frames, variables: int) -> bool:

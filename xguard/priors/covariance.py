@@ -1,6 +1,7 @@
 """A spatial covariance as an operator, F Fᵀ with a block-sparse factor F."""
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +11,37 @@ from xguard.priors.storage import section
 
 # One product takes tiles of about this many values, so that they stay in a processor's cache.
 GROUP_VALUES = 2**21
+SCATTERING_COST = 100  # Adding to a scattered element costs about this many multiplications.
 
 Normal = Callable[[int], Tensor]
 """A source of fresh standard normal numbers, which gives (members, count) for a count."""
 
 
-class Patches(nn.Module):
+class Level(nn.Module, ABC):
+    """Some `columns` of F, in tiles that each touch a part of the state."""
+
+    columns: int
+
+    @abstractmethod
+    def project(self, states: Tensor) -> Tensor:
+        """Return Fᵀ v, from (batch, state) to (batch, columns)."""
+
+    @abstractmethod
+    def expand(self, coefficients: Tensor, size: int) -> Tensor:
+        """Return F c, from (batch, columns) to (batch, size)."""
+
+    @abstractmethod
+    def variance(self, size: int) -> Tensor: ...
+
+    @abstractmethod
+    def scaled(self, factor: Tensor) -> "Level": ...
+
+    @abstractmethod
+    def rows(self, elements: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For each tile that touches each of `elements`, return its place there, the tile and F."""
+
+
+class Patches(Level):
     """Columns of F: `factor` (tiles, size, rank) on the state elements `index` (tiles, size)."""
 
     def __init__(self, index: Tensor, factor: Tensor, *, saved: bool = True) -> None:
@@ -26,7 +52,6 @@ class Patches(nn.Module):
         self.columns = factor.shape[0] * factor.shape[2]
 
     def project(self, states: Tensor) -> Tensor:
-        """Return Fᵀ v, from (batch, state) to (batch, columns)."""
         table = states.T.contiguous()
         parts = [
             self.factor[tiles].mT @ F.embedding(self.index[tiles], table)
@@ -35,7 +60,6 @@ class Patches(nn.Module):
         return torch.cat(parts).flatten(0, 1).T
 
     def expand(self, coefficients: Tensor, size: int) -> Tensor:
-        """Return F c, from (batch, columns) to (batch, size)."""
         total = coefficients.new_zeros(size, len(coefficients))
         by_tile = coefficients.T.unflatten(0, (len(self.factor), -1))
         for tiles in self._groups(len(coefficients)):
@@ -49,6 +73,16 @@ class Patches(nn.Module):
 
     def scaled(self, factor: Tensor) -> "Patches":
         return Patches(self.index, self.factor * factor[self.index][..., None])
+
+    def variance(self, size: int) -> Tensor:
+        local = torch.linalg.vector_norm(self.factor, dim=-1).flatten() ** 2
+        return local.new_zeros(size).index_add_(0, self.index.flatten(), local)
+
+    def rows(self, elements: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        slot, place = _matches(self.index.flatten(), elements, size)
+        factor = self.factor.flatten(0, 1)[slot]
+        real = factor.any(1)  # The rest is padding.
+        return place[real], slot[real] // self.index.shape[1], factor[real]
 
 
 class Circulant(Patches):
@@ -70,10 +104,49 @@ class Circulant(Patches):
         return Circulant(self.kernel, self.scale * factor)
 
 
-class Covariance(nn.Module):
-    """A sum of patches. `nugget` (state,) is the standard deviation of white noise on top."""
+class Separable(Level):
+    """F = diag(`scale`) (M ⊗ W), in which variables are related in the same way everywhere.
 
-    def __init__(self, patches: Sequence[Patches], nugget: Tensor) -> None:
+    M is `mixing` (variables, rank). W (cells, tiles) is sparse, with `weight` at (`cell`, `tile`).
+    """
+
+    def __init__(
+        self, cell: Tensor, tile: Tensor, weight: Tensor, mixing: Tensor, scale: Tensor
+    ) -> None:
+        super().__init__()
+        self.cell, self.tile, self.weight = nn.Buffer(cell), nn.Buffer(tile), nn.Buffer(weight)
+        self.mixing, self.scale = nn.Buffer(mixing.contiguous()), nn.Buffer(scale)
+        self.cells, self.tiles = len(scale) // len(mixing), int(tile.max()) + 1
+        self.columns = self.tiles * mixing.shape[1]
+
+    def project(self, states: Tensor) -> Tensor:
+        fields = (states * self.scale).view(len(states), -1, self.cells)
+        table = fields.permute(2, 0, 1).flatten(1)
+        by_tile = _sparse_product(self.tile, self.cell, self.weight, table, self.tiles)
+        return (by_tile.view(self.tiles, len(states), -1) @ self.mixing).transpose(0, 1).flatten(1)
+
+    def expand(self, coefficients: Tensor, size: int) -> Tensor:
+        mixed = coefficients.unflatten(1, (self.tiles, -1)).transpose(0, 1) @ self.mixing.T
+        by_cell = _sparse_product(self.cell, self.tile, self.weight, mixed.flatten(1), self.cells)
+        return by_cell.T.reshape(len(coefficients), size) * self.scale
+
+    def variance(self, size: int) -> Tensor:
+        local = self.weight.new_zeros(self.cells).index_add_(0, self.cell, self.weight**2)
+        return torch.outer(self.mixing.square().sum(1), local).flatten() * self.scale**2
+
+    def scaled(self, factor: Tensor) -> "Separable":
+        return Separable(self.cell, self.tile, self.weight, self.mixing, self.scale * factor)
+
+    def rows(self, elements: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        entry, place = _matches(self.cell, elements % self.cells, self.cells)
+        weight = self.weight[entry] * self.scale[elements[place]]
+        return place, self.tile[entry], weight[:, None] * self.mixing[elements[place] // self.cells]
+
+
+class Covariance(nn.Module):
+    """A sum of levels. `nugget` (state,) is the standard deviation of white noise on top."""
+
+    def __init__(self, patches: Sequence[Level], nugget: Tensor) -> None:
         super().__init__()
         self.patches = list(patches)
         # Registering the patches makes them move and be saved with this module.
@@ -85,12 +158,10 @@ class Covariance(nn.Module):
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor]) -> "Covariance":
         """Build a covariance from its `state_dict`."""
-        count = sum(name.endswith((".factor", ".kernel")) for name in tensors)
-        parts = (section(tensors, f"levels.{i}") for i in range(count))
-        levels = [
-            Circulant(**own) if "kernel" in own else Patches(own["index"], own["factor"])
-            for own in parts
-        ]
+        kinds = {"factor": Patches, "kernel": Circulant, "mixing": Separable}
+        levels: list[Level] = []
+        while own := section(tensors, f"levels.{len(levels)}"):
+            levels.append(next(kind for key, kind in kinds.items() if key in own)(**own))
         return cls(levels, tensors["nugget"])
 
     def forward(self, states: Tensor) -> Tensor:
@@ -108,12 +179,80 @@ class Covariance(nn.Module):
         return sum(parts[1:], parts[0])
 
     def variance(self) -> Tensor:
-        total = self.nugget**2
-        for level in self.patches:
-            local = torch.linalg.vector_norm(level.factor, dim=-1) ** 2
-            total = total.index_add(0, level.index.flatten(), local.flatten())
-        return total
+        return sum((level.variance(self.size) for level in self.patches), self.nugget**2)
 
     def scaled(self, factor: Tensor) -> "Covariance":
         """Return the covariance of `factor` (state,) times the variable."""
         return Covariance([level.scaled(factor) for level in self.patches], self.nugget * factor)
+
+    def observed(self, rows: Tensor, columns: Tensor, weights: Tensor, count: int) -> "Covariance":
+        """Return the covariance of A x, if A has `count` rows and `weights` at (`rows`, `columns`).
+
+        Its factor A F is in float64, and its size follows the rows of A and not the state.
+        """
+        touched = [level.rows(columns, self.size) for level in self.patches]
+        if self.white:  # Each element's noise is a tile of its own.
+            every = torch.arange(len(columns), device=columns.device)
+            touched.append((every, columns, self.nugget[columns, None]))
+        levels = [
+            patches
+            for entry, tile, factor in touched
+            for patches in _packed(tile, rows[entry], factor * weights[entry, None], count)
+        ]
+        return Covariance(levels, weights.new_zeros(count, dtype=torch.float64))
+
+    def among(self, elements: Tensor) -> "Covariance":
+        """Return the covariance of these `elements` alone."""
+        rows = torch.arange(len(elements), device=elements.device)
+        return self.observed(rows, elements, torch.ones_like(rows).float(), len(rows))
+
+    def dense(self) -> Tensor:
+        """Form the matrix of a covariance that `observed` or `among` gave."""
+        total = self.nugget.new_zeros(self.size, self.size)
+        for level in self.patches:
+            assert isinstance(level, Patches)
+            index, (tiles, size, rank) = level.index, level.factor.shape
+            # A product with many zeros in it is quicker than scattering, unless tiles are small.
+            if rank * self.size**2 < (rank + SCATTERING_COST) * size**2:
+                factor = total.new_zeros(tiles, self.size, rank)
+                factor.scatter_add_(1, index[..., None].expand(-1, -1, rank), level.factor)
+                factor = factor.transpose(0, 1).flatten(1)
+                total.addmm_(factor, factor.T)
+            else:
+                pairs = (index[:, :, None] * self.size + index[:, None]).flatten()
+                total.view(-1).scatter_add_(0, pairs, (level.factor @ level.factor.mT).flatten())
+        return total
+
+
+def _packed(tile: Tensor, row: Tensor, factor: Tensor, count: int) -> Iterator[Patches]:
+    """Add up the `factor` of each `tile` and `row`, and pad tiles of about one size together."""
+    keys, group = (tile * count + row).unique(return_inverse=True)
+    factor = factor.new_zeros(len(keys), factor.shape[1]).index_add_(0, group, factor).double()
+    sizes = (keys // count).unique_consecutive(return_counts=True)[1]
+    firsts, classes = sizes.cumsum(0) - sizes, sizes.log2().ceil()
+    for own in (classes == each for each in classes.unique()):
+        slots = torch.arange(int(sizes[own].max()), device=keys.device)
+        real = slots < sizes[own, None]
+        taken = (firsts[own, None] + slots) * real
+        yield Patches(keys[taken] % count, factor[taken].mul_(real[..., None]))
+
+
+def _matches(left: Tensor, right: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Find all positions (i, j) with left[i] == right[j], for values below `size`."""
+    counts = torch.bincount(right, minlength=size)
+    found = (counts > 0)[left].nonzero()[:, 0]
+    repeats = counts[values := left[found]]
+    i = torch.repeat_interleave(repeats)
+    rank = torch.arange(len(i), device=i.device) - (repeats.cumsum(0) - repeats)[i]
+    return found[i], right.argsort(stable=True)[(counts.cumsum(0) - counts)[values[i]] + rank]
+
+
+def _sparse_product(
+    rows: Tensor, columns: Tensor, weights: Tensor, table: Tensor, count: int
+) -> Tensor:
+    """Multiply `table` by the matrix of `count` rows that has `weights` at (`rows`, `columns`)."""
+    order, sizes = rows.argsort(stable=True), torch.bincount(rows, minlength=count)
+    starts, weights = sizes.cumsum(0) - sizes, weights[order].to(table.dtype)
+    return F.embedding_bag(
+        columns[order], table.contiguous(), starts, mode="sum", per_sample_weights=weights
+    )

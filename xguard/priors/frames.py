@@ -1,6 +1,6 @@
 """A training record as the priors see it: blocks of time, of which only some are in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -90,6 +90,15 @@ def affordable(record: Record, blocks: Sequence[int], *, turn: int = 0) -> list[
     # Golden-ratio order spreads evenly without falling into step with the seasons.
     order = sorted(range(len(blocks)), key=lambda i: i * 0.6180339887 % 1)
     return sorted(blocks[order[(turn * count + i) % len(order)]] for i in range(count))
+
+
+def remaining(record: Record) -> Iterator[Frames]:
+    """Read the blocks that are not `affordable` at the first turn, one load at a time."""
+    blocks = range(len(record.block_lengths))
+    first = set(affordable(record, blocks))
+    rest = [block for block in blocks if block not in first]
+    loads = -(-len(rest) // len(first))
+    return (record.read(rest[load::loads]) for load in range(loads))
 
 
 def pieces(rows: Tensor, cost: int | None = None) -> tuple[Tensor, ...]:

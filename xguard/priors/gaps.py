@@ -15,14 +15,14 @@ from xguard.grid.geometry import Geometry
 from xguard.priors.covariance import Covariance
 from xguard.priors.frames import Frames, pieces
 from xguard.priors.pattern_kriging import PatternKriging, fit_pattern_kriging
-from xguard.priors.tapering import DENSE_LIMIT, choose_taper, fit_covariance
+from xguard.priors.tapering import DENSE_LIMIT, choose_taper, tapered_covariance
 
 ROUNDS = 16  # Fewer rounds leave a smooth field too rough, and its ensemble too wide.
 RETUNE_EVERY = 3  # The taper is chosen anew after this many rounds.
 SWEEPS = 6  # A finished model fills other frames in this many Gibbs sweeps.
 
 LARGEST_PERSISTENCE = 0.95
-FEWEST_FOR_EM = 100
+CELLS_PER_FRAME = 8  # With more cells than this for each frame, kriging is the more accurate.
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def completed(
     The frames are anomalies, unless `cycles` gives a design matrix and the smoother that fits it.
     """
     active = geometry.active.flatten()
-    if len(frames) <= FEWEST_FOR_EM or int(active.sum()) > DENSE_LIMIT:
+    if int(active.sum()) > min(DENSE_LIMIT, CELLS_PER_FRAME * len(frames)):
         kriging = fit_pattern_kriging(frames, geometry)
         return kriging.fill(frames), kriging
     holes, generator = frames.values.isnan() & active, torch.Generator().manual_seed(0)
@@ -116,7 +116,7 @@ def completed(
         residuals, fold = values[ends] - persistence * values[ends - 1], frames.fold[ends]
         if turn % RETUNE_EVERY == 0:
             taper = choose_taper(residuals, fold, geometry, filled=True)
-        filler = GapFiller(geometry, fit_covariance(residuals, fold, geometry, taper), persistence)
+        filler = GapFiller(geometry, tapered_covariance(residuals, geometry, taper), persistence)
         filler.sweep(values, holes, frames.position, generator)
         values += cycle
     values = torch.where(holes, level + size * values, frames.values)

@@ -1,6 +1,6 @@
 """The Gaussian prior: a cycle and a trend, plus a vector autoregression."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from xguard.priors.climatology import Climatology, fit_climatology, is_homogeneo
 from xguard.priors.covariance import Covariance, Normal
 from xguard.priors.forced_response import Response, fit_response
 from xguard.priors.frames import FOLDS, Frames, pieces
-from xguard.priors.gaps import completed
+from xguard.priors.gaps import GapFiller, completed
 from xguard.priors.parameter_error import ParameterError, lost_persistence, parameter_error
 from xguard.priors.pattern_kriging import PatternKriging
 from xguard.priors.storage import Header, section
@@ -191,11 +191,17 @@ class Layout:
     static: Tensor | None = None  # These are static fields, as (fields, cells).
 
 
-def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> GaussianPrior:
+def fit_gaussian(
+    frames: Frames,
+    layout: Layout,
+    order: int | None = None,
+    more: Callable[[], Iterable[Frames]] = tuple,
+) -> GaussianPrior:
     """Fit the prior to `frames` in the record's units, which may have holes.
 
     The anamorphosis, the forced response, the trend, the cycles, the dynamics and Q are fitted in
-    turn. Q is widened by the ratio of held-out to in-sample error.
+    turn. Q is widened by the ratio of held-out to in-sample error. The cycles and Q also see the
+    rest of a long record, which `more` reads one load at a time.
     """
     domain = torch.stack([part.isfinite().any(0) for part in pieces(frames.values)]).any(0)
     if not bool(domain.any()):
@@ -214,19 +220,44 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     variables, response = len(domain) // len(layout.points), None
     bounds = find_bounds(frames.values, len(layout.points), layout.limits)
     frames = frames.replacing(values=anamorphosis(frames.values, bounds))
-    cycles = plain_cycles(frames.phase, annual=layout.annual, daily=layout.daily)
+    periods: dict[str, Any] = {"annual": layout.annual, "daily": layout.daily}
+    cycles = plain_cycles(frames.phase, **periods)
     if frames.drivers is not None:
         response = fit_response(frames, cycles[0])
         frames = frames.replacing(values=frames.values - response(frames.drivers).float())
-    frames, kriging = _without_holes(frames, layout, cycles) if holed else (frames, None)
+    frames, filler = _without_holes(frames, layout, cycles) if holed else (frames, None)
+    kriging = filler if isinstance(filler, PatternKriging) else None
+    constants = frames.values[0].clone()
     trend, slopes = fit_trend(frames, cycles, variables) or (None, torch.empty(0, len(domain)))
     if trend:
         frames = frames.replacing(values=frames.values - trend(frames.phase).float())
+
+    def others() -> Iterator[Frames]:
+        for load in more():
+            load, patchy = load.usable(domain)
+            values = anamorphosis(load.values.where(domain, torch.nan), bounds)
+            load = load.replacing(
+                values=values - response(load.drivers).float() if response else values
+            )
+            if patchy and kriging:
+                # Only the constants are still missing once the holes are filled.
+                filled = kriging.fill(load).values
+                load = load.replacing(values=filled.where(filled.isfinite(), constants))
+            elif patchy and len(load):
+                load = _without_holes(load, layout, plain_cycles(load.phase, **periods))[0]
+                load = load.where((load.values.isfinite() == domain).all(1))
+            if len(load):
+                yield (
+                    load.replacing(values=load.values - trend(load.phase).float())
+                    if trend
+                    else load
+                )
+
     wraps = all(w or size == 1 for w, size in zip(layout.periodic, layout.shape, strict=True))
     homogeneous = wraps and layout.static is None and is_homogeneous(frames, variables)
-    climatology, cycle_ratio, posterior = fit_climatology(
-        frames, variables, annual=layout.annual, daily=layout.daily, homogeneous=homogeneous
-    )
+    climate = fit_climatology(frames, variables, homogeneous=homogeneous, **periods)
+    climate = climate if homogeneous else climate.extended(frames, others())
+    climatology, posterior = climate.climatology, climate.posterior
     active = (climatology.deviation[0] > 0).view(variables, -1)
     if not bool(active.any()):
         raise ValueError("Nothing in the record changes with time. Give one that varies.")
@@ -236,7 +267,7 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     dynamics, residuals = fit_autoregression(frames, geometry, order=order, homogeneous=homogeneous)
     if not homogeneous:
         dynamics.towards_persistence(lost_persistence(frames, residuals, posterior), geometry)
-    residuals *= cycle_ratio.repeat_interleave(geometry.cells)
+    residuals *= climate.held_out_ratio.repeat_interleave(geometry.cells)
     ends = frames.ends(dynamics.order + 1)
     starts = frames.windows(ends[:: max(1, len(ends) // 24)], dynamics.order)
     series = starts.unflatten(2, active.shape).permute(1, 2, 0, 3).flatten(2)
@@ -244,13 +275,19 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
     correlation[-1] = 1
     fold, centre = frames.fold[ends], frames.phase[:, 0].mean()
     del frames  # They are as large as the residuals, and no longer needed.
-    covariance = fit_covariance(residuals, fold, geometry, stationary=homogeneous, filled=holed)
+    streamed = filter(
+        len, (dynamics.residuals(climate.climatology.standardise(f)) for f in others())
+    )
+    covariance = fit_covariance(
+        residuals, fold, geometry, streamed, stationary=homogeneous, filled=holed
+    )
     remembered = memory(dynamics, starts[::4])
     slopes = torch.where(active.flatten(), slopes / climatology.deviation[0], 0).float()
     # The mean of a homogeneous system has the data of every cell, and so next to no error.
     error = (
         None if homogeneous else parameter_error(dynamics, covariance, posterior, slopes, centre)
     )
+
     climatology = Climatology(climatology.cycle, climatology.deviation, bounds, response, trend)
     return GaussianPrior(
         geometry,
@@ -267,7 +304,7 @@ def fit_gaussian(frames: Frames, layout: Layout, order: int | None = None) -> Ga
 
 def _without_holes(
     frames: Frames, layout: Layout, cycles: tuple[Tensor, Tensor]
-) -> tuple[Frames, PatternKriging | None]:
+) -> tuple[Frames, GapFiller | PatternKriging | None]:
     """Fill the holes with draws. A cell that was seen often, and never changed, stays constant."""
     highest, seen = frames.values.nan_to_num(-torch.inf).amax(0), frames.values.isfinite().sum(0)
     varies = highest > frames.values.nan_to_num(torch.inf).amin(0)
@@ -278,5 +315,4 @@ def _without_holes(
         return frames, None
     active = varies.view(-1, len(layout.points))
     geometry = Geometry(layout.shape, layout.periodic, layout.points, active)
-    frames, filler = completed(frames, geometry, cycles)
-    return frames, filler if isinstance(filler, PatternKriging) else None
+    return completed(frames, geometry, cycles)

@@ -7,13 +7,17 @@ as a Matérn's of any range and smoothness.
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from xguard.grid.geometry import Geometry
+from xguard.priors.covariance import Separable
+from xguard.priors.tiling import bumps
 
 FINEST = 0.75  # The shortest length is this share of the spacing.
 SAMPLE = 48  # The likelihood is that of independent samples of this many cells.
 ITERATIONS = 30
+NEGLIGIBLE = 1e-4  # A term with less than this share of the variance is left out.
 LEAST_WHITE = 1e-6  # This share of white noise keeps the covariance of a smooth field regular.
 
 
@@ -50,41 +54,75 @@ class Multiscale:
         return total
 
     def fitted(self, points: Tensor, fields: Tensor, samples: int = 192) -> "Multiscale":
-        """Maximise the likelihood of `fields` (frames, cells), which have mean zero or are NaN.
-
-        Each sample lies round one cell, with about as many cells in each octave of distance.
-        """
+        """Maximise the likelihood of `fields` (frames, cells), which have mean zero or are NaN."""
         generator, seen = torch.Generator().manual_seed(0), fields.isfinite()
         frames = (seen.sum(1) > 1).nonzero()[:, 0]
         if not len(frames) or not bool(fields.nan_to_num().any()):
             return self
         frames = frames[torch.randint(len(frames), (samples,), generator=generator)]
-        cells = torch.stack([_round_one_cell(points, seen[i], generator) for i in frames])
+        cells = torch.stack([round_one_cell(points, seen[i], SAMPLE, generator) for i in frames])
         real, values = seen[frames[:, None], cells], fields[frames[:, None], cells].nan_to_num()
         squared = _squared_distances(points[cells])
         gaussians = [(squared * (-0.5 / length**2)).clamp_min(-60).exp() for length in self.lengths]
         terms = torch.stack([torch.eye(cells.shape[1]).expand_as(squared), *gaussians])
         terms *= real[:, :, None] & real[:, None]
 
-        # A multiplicative update keeps each variance positive, and stops where the score is zero.
-        variances = self.variances * values.square().mean() / self.variances.sum()
-        for _ in range(ITERATIONS):
-            total = torch.tensordot(variances, terms, 1)
-            total.diagonal(dim1=1, dim2=2).add_(LEAST_WHITE * variances.sum() + ~real)
-            inverse = torch.linalg.inv(total)
-            weights = inverse @ values.double()[..., None]
-            observed, expected = (
-                terms.flatten(1) @ m.flatten() for m in (weights * weights.mT, inverse)
-            )
-            variances = variances * (observed / expected).clamp_min(0) ** 0.8
-        return Multiscale(variances, self.finest)
+        first = self.variances * values.square().mean() / self.variances.sum()
+        moments = values.double()[:, :, None] * values[:, None]
+        padding = torch.diag_embed((~real).double())
+        return Multiscale(likeliest_weights(terms, moments, first, padding), self.finest)
 
 
-def _round_one_cell(points: Tensor, seen: Tensor, generator: torch.Generator) -> Tensor:
+def likeliest_weights(
+    terms: Tensor, moments: Tensor, first: Tensor, fixed: Tensor | float = 0
+) -> Tensor:
+    """Fit the covariance `fixed` + Σ_j w_j `terms`_j to samples with these second `moments`.
+
+    The terms are (j, samples, count, count). Each update multiplies the weights, from the `first`
+    on, so they stay positive. It has no effect where the likelihood is at its maximum.
+    """
+    weights = first
+    for _ in range(ITERATIONS):
+        total = torch.tensordot(weights, terms, 1) + fixed
+        total.diagonal(dim1=1, dim2=2).add_(LEAST_WHITE * weights.sum())
+        inverse = torch.linalg.inv(total)
+        observed = terms.flatten(1) @ (inverse @ moments @ inverse).flatten()
+        expected = terms.flatten(1) @ inverse.flatten()
+        weights = weights * (observed / expected).nan_to_num().clamp_min(0) ** 0.8
+    return weights
+
+
+def fit_separable(samples: Tensor, geometry: Geometry) -> list[Separable]:
+    """Fit a level for white noise and for each octave to `samples` that have unit variance.
+
+    The variables are turned into uncorrelated modes, as in a variational analysis, and modes of
+    about the same rank share a kernel.
+    """
+    fields = samples[:: 1 + samples.numel() // 2**22].unflatten(1, geometry.active.shape)
+    inside, flat = geometry.active.any(0), Multiscale.flat(geometry)
+    series = F.normalize(fields.transpose(0, 1).flatten(1).double())
+    sizes, modes = (part.flip(-1) for part in torch.linalg.eigh(series @ series.T))
+    sizes, octave = sizes.clamp_min(0), torch.arange(1, len(sizes) + 1).log2().ceil()
+    amplitudes = F.normalize(modes.T @ series).view(len(sizes), -1, geometry.cells)
+    shares = torch.empty(len(flat.variances), len(sizes), dtype=torch.float64)
+    for own in (octave == each for each in octave.unique()):
+        pooled = amplitudes[own].flatten(0, 1).where(inside, torch.nan)
+        variances = flat.fitted(geometry.points, pooled, 64).variances
+        shares[:, own] = (variances / variances.sum())[:, None]
+    scale = geometry.active.flatten().float()
+    return [
+        Separable(*bumps(geometry, length), (modes * (sizes * share).sqrt()).float(), scale)
+        for length, share in zip([0, *flat.lengths], shares, strict=True)
+        if length == 0 or share.max() > NEGLIGIBLE
+    ]
+
+
+def round_one_cell(points: Tensor, seen: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Choose `seen` cells round a random one, with about as many in each octave of distance."""
     chance = torch.rand(len(points), generator=generator)
     centre = points[torch.where(seen, chance, -1).argmax()]
     distance = (points - centre).norm(dim=1) * chance.sqrt()
-    return torch.where(seen, distance, math.inf).topk(min(SAMPLE, len(points)), largest=False)[1]
+    return torch.where(seen, distance, math.inf).topk(min(count, len(points)), largest=False)[1]
 
 
 def _squared_distances(points: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ inferred from the frame itself, so a calm day is filled differently from a patch
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,8 @@ from xguard.priors.vecchia import Regressions, Vecchia
 
 MOST_PATTERNS = 64
 MOST_USED = 4096  # The coefficients are inferred from at most this many values of a frame.
-TRIAL_FRAMES = 16  # The covariance of r is fitted to this many frames.
+# The covariance of r and the spread are fitted to this many frames, with so many members.
+TRIAL_FRAMES, TRIAL_MEMBERS = 16, 8
 SAME = 1e-3  # A pattern that differs from a frame by less than this share is that very frame.
 FEWEST_SEEN = 50  # Fewer values say less about a frame than the dynamics do.
 PRIOR_COUNT = 8  # The usual σ counts as much as this many values.
@@ -53,11 +54,14 @@ class Posterior:
 class PatternKriging(nn.Module):
     """Holds complete `patterns` (frames, variables, cells), and each variable's kernel `variances`.
 
-    It works on the CPU.
+    Each variable's draws are widened by its `inflation`. The work is done on the CPU.
     """
 
-    def __init__(self, geometry: Geometry, patterns: Tensor, variances: Tensor) -> None:
+    def __init__(
+        self, geometry: Geometry, patterns: Tensor, variances: Tensor, inflation: Tensor
+    ) -> None:
         super().__init__()
+        self.inflation = nn.Buffer(inflation)
         self.patterns, self.variances = nn.Buffer(patterns), nn.Buffer(variances)
         self.points, self.active = geometry.points.cpu(), geometry.active.cpu()
         self.finest = Multiscale.flat(geometry).finest
@@ -82,9 +86,10 @@ class PatternKriging(nn.Module):
                 continue
             kernel = Multiscale(self.variances[variable].cpu(), self.finest)
             posterior = self._posterior(variable, kernel, field, earlier[:, variable])
-            regression = posterior.regression(normal(posterior.mean.shape[1]).cpu())
+            inflation = float(self.inflation[variable])
+            regression = posterior.regression(inflation * normal(posterior.mean.shape[1]).cpu())
             residual = torch.where(seen, field - regression, 0).T.contiguous()
-            noise = posterior.sigma[:, None] * normal(int(holes.sum())).cpu()
+            noise = inflation * posterior.sigma[:, None] * normal(int(holes.sum())).cpu()
             self.vecchia.fill(self.vecchia.of_holes(kernel, seen, holes), residual, noise.T)
             drawn.append(torch.where(holes, regression + residual.T, field))
         return torch.cat(drawn, 1).to(frame.device)
@@ -153,7 +158,8 @@ def fit_pattern_kriging(frames: Frames, geometry: Geometry) -> PatternKriging:
     chosen = chosen[present[chosen] >= min(present[chosen].median(), present.max() // 2)]
     flat = Multiscale.flat(geometry)
     patterns = torch.zeros(len(chosen), *geometry.active.shape)
-    model = PatternKriging(geometry, patterns, flat.variances.repeat(geometry.variables, 1))
+    variances = flat.variances.repeat(geometry.variables, 1)
+    model = PatternKriging(geometry, patterns, variances, torch.ones(geometry.variables))
     follows, samples = set(frames.ends(2).tolist()), max(48, 192 // geometry.variables)
     trials = chosen[present[chosen].argsort(descending=True, stable=True)[:TRIAL_FRAMES]].tolist()
     for variable in geometry.active.any(1).nonzero()[:, 0].tolist():
@@ -176,7 +182,25 @@ def fit_pattern_kriging(frames: Frames, geometry: Geometry) -> PatternKriging:
         model.variances[variable] = kernel.fitted(
             geometry.points, torch.cat(residuals), samples
         ).variances
+    model.inflation.copy_(_held_out_ratio(model, frames, trials))
     return model
+
+
+def _held_out_ratio(model: PatternKriging, frames: Frames, trials: list[int]) -> Tensor:
+    """Hide the `trials` under other frames' holes, and return each variable's error over spread."""
+    generator, active = torch.Generator().manual_seed(0), model.active.flatten()
+    holes, sums = frames.values.isnan() & active, torch.full((2, len(model.active)), 1e-30)
+    masks = [i for i, own in enumerate(holes) if own.any() and model.suits(~own)]
+    unknown = torch.full((TRIAL_MEMBERS, len(active)), torch.nan)
+    normal = partial(torch.randn, TRIAL_MEMBERS, generator=generator)
+    for turn, trial in enumerate(trials if masks else ()):
+        truth, hidden = frames.values[trial], holes[masks[int(turn * 0.618 % 1 * len(masks))]]
+        drawn = model(truth.where(~hidden, torch.nan), unknown, normal)
+        variance = drawn.var(0)
+        error = (drawn.mean(0) - truth) ** 2 - variance / TRIAL_MEMBERS
+        scored = torch.stack([error, variance]).where(hidden & ~holes[trial], 0)
+        sums += scored.view(2, *model.active.shape).sum(2)
+    return (sums[0] / sums[1]).clamp(0.25, 4).sqrt()
 
 
 def _mean_pattern(fields: Tensor) -> Tensor:

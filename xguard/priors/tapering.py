@@ -1,37 +1,39 @@
-"""Estimate a non-stationary covariance from few samples, by tapering it with distance.
+"""Estimate a non-stationary covariance from few samples.
 
-The leading patterns are kept whole, because a taper would roughen them, and only the rest is
-tapered. A large grid is tapered by overlapping tiles. With weights W_j whose squares sum to one in
-every cell, Σ_j W_j C W_j keeps the variances of C, stays positive semi-definite, and vanishes
-beyond two radii.
+The sample covariance is tapered with distance, by overlapping tiles on a large grid. Its leading
+patterns are kept whole, because a taper would roughen them. It is then blended with a parametric
+covariance, with the weights that make held-out samples most likely.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice, repeat
 
-import numpy as np
 import torch
-from scipy.spatial import KDTree
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from xguard.grid.geometry import Geometry
-from xguard.priors.covariance import Circulant, Covariance, Patches
+from xguard.priors.covariance import Circulant, Covariance, Level, Patches
 from xguard.priors.frames import pieces
+from xguard.priors.multiscale import NEGLIGIBLE, fit_separable, likeliest_weights, round_one_cell
+from xguard.priors.search import descend
+from xguard.priors.tiling import Tiling, tile
 
 DENSE_LIMIT = 2048  # Up to this many state elements, the tapered covariance is kept whole.
 LEVEL_LIMIT = 2**24  # One level of patches holds at most this many values.
 MOST_LEVELS = 5
+MOST_SAMPLES = 1024  # Tiles take at most this many samples of one load.
+LEAST_WORTHWHILE = 0.05  # Tiles are costly, so they are dropped if they get less weight than this.
 UNEXPLAINED = 0.002  # Less than this share of the variance is not worth another level.
-# A taper is judged on this many state elements, which may lie in this many clusters.
-PROBE, CLUSTERS = 256, 4
+# A taper is judged on this many state elements, of at most so many variables.
+PROBE = 256
 PROBED_VARIABLES = 6
 NUGGETS = (1e-6, 1e-4, 1e-3, 1e-2, 0.1, 0.5)
 WHOLE_PATTERNS = (0, 4, 16, 64)
 MOST_PATTERNS = 64  # A tile keeps at most this many.
-RADIUS_PER_LENGTH = 1.8  # Tiles of this radius taper about like a Gaussian of length one.
+BLEND_PROBES, BLEND_SIZE = 5, 192  # The blend is judged on this many sets of so many elements.
 
 
 @dataclass(frozen=True)
@@ -51,88 +53,181 @@ class Taper:
         return tapered
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """State indices and weights, both (tiles, size). Padding has weight zero."""
-
-    index: Tensor
-    weight: Tensor
-
-    def by_variable(self, variables: int) -> "Tiling":
-        shape = variables * len(self.index), -1
-        return Tiling(self.index.view(shape), self.weight.reshape(shape))
-
-
-def tile(geometry: Geometry, length: float) -> Tiling:
-    """Cover the domain with tiles whose taper has about this `length`, which may be infinite."""
-    inside = geometry.active.any(0).nonzero()[:, 0]
-    if math.isinf(length):
-        index = geometry.elements(inside)[None]
-        return Tiling(index, torch.ones(index.shape, device=index.device))
-
-    radius, points = RADIUS_PER_LENGTH * length, geometry.points[inside].cpu().numpy()
-    tree, covered, members, bumps = KDTree(points), np.zeros(len(points), bool), [], []
-    total = np.zeros(len(points), np.float32)
-    # Each cell that no tile covers well yet becomes the centre of one.
-    for centre in np.random.default_rng(0).permutation(len(points)):
-        if not covered[centre]:
-            near = np.array(tree.query_ball_point(points[centre], radius, return_sorted=True))
-            squared = ((points[near] - points[centre]) ** 2).sum(1) / np.float32(radius**2)
-            covered[near[squared <= 0.6**2]] = True
-            members.append(torch.from_numpy(near))
-            bumps.append(torch.from_numpy(bump := (1 - squared) ** 2))
-            total[near] += bump**2
-    cells = pad_sequence(members, batch_first=True)
-    weight = pad_sequence(bumps, batch_first=True) / torch.from_numpy(total)[cells].sqrt()
-    cells, weight = inside[cells.to(inside.device)], weight.to(inside.device)
-    return Tiling(geometry.elements(cells), weight.repeat(1, geometry.variables))
-
-
 def fit_covariance(
     samples: Tensor,
     fold: Tensor,
     geometry: Geometry,
-    given: Taper | None = None,
+    more: Iterable[Tensor] = (),
     *,
     stationary: bool = False,
     filled: bool = False,
 ) -> Covariance:
-    """Estimate the tapered second moment of `samples` (samples, state).
+    """Estimate the second moment of `samples` (samples, state), and of `more` that are streamed.
 
-    A large grid keeps the leading patterns of overlapping tiles, at several scales. A `stationary`
-    system is the same everywhere, so a small map of one needs no taper.
+    A `stationary` system is the same everywhere, so a small map of one needs no taper. See
+    `choose_taper` for `filled`.
     """
     if stationary and min(geometry.shape) > 1 and geometry.size <= DENSE_LIMIT:
-        return _averaged_over_shifts(samples, geometry)
-    deviation = _deviation(samples, geometry)
-    taper = given or choose_taper(samples, fold, geometry, filled=filled)
-    inside = geometry.active.flatten().nonzero()[:, 0]
-    if len(inside) <= DENSE_LIMIT:
-        parts = (part[:, inside].double() / deviation[inside] for part in pieces(samples))
-        correlation = torch.as_tensor(sum(part.T @ part for part in parts)) / len(samples)
-        leading = _leading(correlation) if taper.patterns else correlation[:, :0]
-        tapered = taper(correlation, leading, _distances(geometry, inside))
-        factor = torch.linalg.cholesky(tapered).float()
-        whole = Patches(inside[None], factor[None])
-        return Covariance([whole], torch.zeros(geometry.size)).scaled(deviation)
+        return _averaged_over_shifts(chain([samples], more), geometry)
+    taper = choose_taper(samples, fold, geometry, filled=filled)
+    deviation = _deviation(samples, geometry).clamp_min(1e-7)
+    parametric = fit_separable(samples[:: math.ceil(len(samples) / 256)] / deviation, geometry)
+    if int(geometry.active.sum()) > DENSE_LIMIT:
+        return _tiled(samples, fold, geometry, more, taper, parametric)
 
-    nugget = taper.nugget
-    if given is None:  # Scattered cells of a large grid cannot tell fine structure from noise.
-        nugget = min(nugget, choose_taper(samples, fold, geometry, clustered=True).nugget)
-    remainder = samples[:: math.ceil(len(samples) / 1024)] / deviation.clamp_min(1e-7)
-    left, levels = (1 - nugget) * geometry.active.flatten(), []
-    whole_domain = [(tile(geometry, math.inf), taper.patterns)] if taper.patterns else []
-    tilings = islice(_ever_finer(geometry, taper.length), MOST_LEVELS)
-    for tiling, most in chain(whole_domain, zip(tilings, repeat(MOST_PATTERNS))):
-        # Overlapping tiles take more from the samples than they explain. That is smooth, and
-        # would otherwise end as white noise.
-        remainder *= left.sqrt() / torch.linalg.vector_norm(remainder, dim=0).clamp_min(1e-6)
-        level, remainder = _leading_patterns(remainder, tiling, most)
-        levels.append(level)
-        left = (left - Covariance([level], torch.zeros(geometry.size)).variance()).clamp_min(0)
-        if left.sum() < UNEXPLAINED * len(inside):
-            break
-    return Covariance(levels, (left + nugget).sqrt()).scaled(deviation)
+    inside = geometry.active.flatten().nonzero()[:, 0]
+    correlation, scale, count = _correlation(chain([samples], more), geometry)
+    terms, moments = [], []
+    for k, probe in zip(cycle(fold.unique()), _probes(geometry)):
+        place = torch.searchsorted(inside, probe)
+        held = samples[fold == k][:, inside].double() / scale[inside]
+        rest = (count * correlation - held.T @ held) / (count - len(held))
+        leading = _leading(rest, taper.patterns)[place]
+        own = taper(rest[place][:, place], leading, _distances(geometry, probe))
+        terms.append(torch.stack([own, *_matrices(parametric, probe, geometry)]))
+        moments.append(held[:, place].T @ held[:, place] / len(held))
+    weight, levels, nugget = _blend(terms, moments, parametric, geometry)
+    total = weight * taper(
+        correlation, _leading(correlation, taper.patterns), _distances(geometry, inside)
+    )
+    total += Covariance(levels, nugget).among(inside).dense()
+    size = total.diagonal().sqrt()
+    return _whole(total / size / size[:, None], scale)
+
+
+def tapered_covariance(samples: Tensor, geometry: Geometry, taper: Taper) -> Covariance:
+    """Apply a `taper` that keeps no patterns to the covariance of a small grid."""
+    correlation, scale, _ = _correlation([samples], geometry)
+    distances = _distances(geometry, scale.nonzero()[:, 0])
+    return _whole(taper(correlation, correlation[:, :0], distances), scale)
+
+
+def _correlation(loads: Iterable[Tensor], geometry: Geometry) -> tuple[Tensor, Tensor, int]:
+    """Return the correlation of the active elements, all deviations, and the number of samples."""
+    active, count = geometry.active.flatten(), 0
+    total = torch.zeros(2 * [int(active.sum())], dtype=torch.float64)
+    for part in (part[:, active].double() for load in loads for part in pieces(load)):
+        total, count = total.addmm_(part.T, part), count + len(part)
+    size = (total.diagonal() / count).sqrt().clamp_min(1e-7)
+    scale = torch.zeros(geometry.size).masked_scatter(active, size.float())
+    return total / count / size / size[:, None], scale, count
+
+
+def _whole(correlation: Tensor, scale: Tensor) -> Covariance:
+    whole = Patches(scale.nonzero().T, torch.linalg.cholesky(correlation).float()[None])
+    return Covariance([whole], torch.zeros_like(scale)).scaled(scale)
+
+
+def _probes(geometry: Geometry) -> list[Tensor]:
+    """Choose a few sets of state elements, with pairs at all distances and of all variables."""
+    generator, active = torch.Generator().manual_seed(0), geometry.active.flatten()
+    points, count = (
+        geometry.points.repeat(geometry.variables, 1),
+        min(BLEND_SIZE, int(active.sum())),
+    )
+    return [round_one_cell(points, active, count, generator) for _ in range(BLEND_PROBES)]
+
+
+def _matrices(levels: Sequence[Level], probe: Tensor, geometry: Geometry) -> list[Tensor]:
+    """Return each level's covariance of the elements in `probe`, and then white noise."""
+    alone = (Covariance([level], torch.zeros(geometry.size)) for level in levels)
+    return [*(each.among(probe).dense() for each in alone), torch.eye(len(probe)).double()]
+
+
+def _blend(
+    terms: list[Tensor], moments: list[Tensor], parametric: Sequence[Level], geometry: Geometry
+) -> tuple[float, list[Level], Tensor]:
+    """Return the weight of the first of `terms`, and the parametric levels and nugget to add."""
+    stacked, active = torch.stack(terms, 1), geometry.active.flatten()
+    first = torch.tensor([0.7, *[0.3] * len(parametric), 0.01], dtype=torch.float64)
+    weights = likeliest_weights(stacked, torch.stack(moments), first)
+    shares = weights * stacked.diagonal(dim1=2, dim2=3).mean((1, 2))
+    own, *others, white = (weights / shares.sum()).tolist()
+    kept = zip(parametric, others, shares[1:] > NEGLIGIBLE * shares.sum(), strict=False)
+    levels = [level.scaled(active * weight**0.5) for level, weight, keep in kept if keep]
+    return own, levels, active * max(white, NUGGETS[0]) ** 0.5
+
+
+def _tiled(
+    samples: Tensor,
+    fold: Tensor,
+    geometry: Geometry,
+    more: Iterable[Tensor],
+    taper: Taper,
+    parametric: Sequence[Level],
+) -> Covariance:
+    """Keep the leading patterns of overlapping tiles, at several scales, one load at a time."""
+    deviation, held = _deviation(samples, geometry).clamp_min(1e-7), fold == fold[len(fold) // 2]
+    tiles, squares, count = TileEstimate(geometry, taper), torch.zeros(geometry.size), 0
+    for load in chain([samples[~held]], more):
+        tiles.add(load[:: math.ceil(len(load) / MOST_SAMPLES)] / deviation)
+        squares, count = squares + torch.linalg.vector_norm(load, dim=0) ** 2, count + len(load)
+
+    last, estimate, terms, moments = samples[held], tiles.covariance(), [], []
+    for probe in _probes(geometry):
+        own, values = estimate.among(probe).dense(), (last[:, probe] / deviation[probe]).double()
+        terms.append(torch.stack([own, *_matrices(parametric, probe, geometry)]))
+        moments.append(values.T @ values / len(values))
+    weight, levels, nugget = _blend(terms, moments, parametric, geometry)
+    if weight > LEAST_WORTHWHILE:
+        tiles.add(last[:: math.ceil(len(samples) / MOST_SAMPLES)] / deviation)
+        estimate = tiles.covariance().scaled(geometry.active.flatten() * weight**0.5)
+        levels, nugget = [*estimate.patches, *levels], torch.hypot(nugget, estimate.nugget)
+    total = Covariance(levels, nugget)
+    variance = (squares + last.square().sum(0)) / (count + len(last))
+    return total.scaled(
+        (variance.clamp_min(1e-14) / total.variance().clamp_min(1e-30)).sqrt()
+        * geometry.active.flatten()
+    )
+
+
+class TileEstimate:
+    """The leading patterns of ever finer tiles. Each level takes what those before it have left."""
+
+    def __init__(self, geometry: Geometry, taper: Taper) -> None:
+        whole_domain = [(tile(geometry, math.inf), taper.patterns)] if taper.patterns else []
+        tilings = islice(_ever_finer(geometry, taper.length), MOST_LEVELS)
+        self.plan: Iterable[tuple[Tiling, int]] = chain(
+            whole_domain, zip(tilings, repeat(MOST_PATTERNS))
+        )
+        self.active, self.count = geometry.active.flatten(), 0
+        self.levels: list[Patches] = []
+        self.left = torch.zeros(geometry.size)
+
+    def add(self, remainder: Tensor) -> None:
+        """Take in more samples, which are overwritten. The first settle the number of levels."""
+        left, plan = torch.linalg.vector_norm(remainder, dim=0) ** 2 / len(remainder), []
+        share = len(remainder) / (self.count + len(remainder))
+        for number, (tiling, most) in enumerate(self.plan):
+            # Overlapping tiles take more from the samples than they explain. That is smooth, and
+            # would otherwise end as white noise.
+            remainder *= left.sqrt() / torch.linalg.vector_norm(remainder, dim=0).clamp_min(1e-6)
+            rank = min(most, tiling.index.shape[1], max(8, LEVEL_LIMIT // tiling.index.numel()))
+            level, remainder = _leading_patterns(remainder, tiling, rank)
+            left = (left - level.variance(len(left))).clamp_min(0)
+            plan.append((tiling, most))
+            if self.count:
+                self.levels[number] = _merged(self.levels[number], level, share, rank)
+                continue
+            self.levels.append(level)
+            if left.sum() < UNEXPLAINED * self.active.sum():
+                break
+        self.plan, self.count = plan, self.count + len(remainder)
+        self.left = self.left.lerp(left, share)
+
+    def covariance(self) -> Covariance:
+        return Covariance(self.levels, self.left.sqrt())
+
+
+def _merged(old: Patches, new: Patches, share: float, rank: int) -> Patches:
+    """Average two estimates on the same tiles, and keep the `rank` leading patterns of each."""
+    both = torch.cat([old.factor * (1 - share) ** 0.5, new.factor * share**0.5], 2)
+    if both.shape[2] <= rank:
+        return Patches(old.index, both)
+    kept = both @ torch.linalg.eigh((both.mT @ both).double())[1][..., -rank:].float()
+    # The patterns that are kept take over the variance of those that are dropped.
+    growth = both.norm(dim=2, keepdim=True) / kept.norm(dim=2, keepdim=True).clamp_min(1e-12)
+    return Patches(old.index, kept.mul_(growth))
 
 
 def _ever_finer(geometry: Geometry, length: float) -> Iterator[Tiling]:
@@ -146,11 +241,14 @@ def _ever_finer(geometry: Geometry, length: float) -> Iterator[Tiling]:
         length = max(min(length, geometry.extent) / 2, finest)
 
 
-def _averaged_over_shifts(samples: Tensor, geometry: Geometry) -> Covariance:
+def _averaged_over_shifts(loads: Iterable[Tensor], geometry: Geometry) -> Covariance:
     """Estimate a stationary covariance, whose factor is the root of the mean cross-spectrum."""
-    fields = (part.double().unflatten(1, (-1, *geometry.shape)) for part in pieces(samples))
-    products = (torch.einsum("bvyx,bwyx->yxvw", s, s.conj()) for s in map(torch.fft.fft2, fields))
-    power = torch.as_tensor(sum(products)) / (len(samples) * geometry.cells)
+    power, count = torch.zeros(1), 0
+    for part in (part for load in loads for part in pieces(load)):
+        spectra = torch.fft.fft2(part.double().unflatten(1, (-1, *geometry.shape)))
+        power = power + torch.einsum("bvyx,bwyx->yxvw", spectra, spectra.conj())
+        count += len(part)
+    power = power / (count * geometry.cells)
     white = NUGGETS[1] * power.diagonal(dim1=2, dim2=3).mean((0, 1))
     values, vectors = torch.linalg.eigh(power + white.diag())
     root = vectors * values.clamp_min(0).sqrt()[..., None, :] @ vectors.mH
@@ -169,33 +267,33 @@ def _distances(geometry: Geometry, elements: Tensor) -> Tensor:
     return torch.cdist(points, points)
 
 
-def _leading(correlation: Tensor) -> Tensor:
-    values, vectors = torch.linalg.eigh(correlation)
-    return (vectors * values.clamp_min(0).sqrt()[..., None, :]).flip(-1)
+def _leading(correlation: Tensor, count: int) -> Tensor:
+    """Return the `count` leading patterns as columns, by subspace iteration."""
+    size, generator = len(correlation), torch.Generator().manual_seed(0)
+    if not count:
+        return correlation[:, :0]
+    basis = torch.randn(size, min(size, 2 * count + 8), generator=generator).double()
+    for _ in range(3):
+        basis = torch.linalg.qr(correlation @ basis).Q
+    # This is Nyström's approximation, which leaves a remainder that is still a covariance.
+    values, vectors = torch.linalg.eigh(basis.T @ (image := correlation @ basis))
+    values = values.clamp_min(1e-9 * values[-1])
+    return (image @ vectors / values.sqrt()).flip(1)[:, :count]
 
 
 def choose_taper(
-    samples: Tensor,
-    fold: Tensor,
-    geometry: Geometry,
-    *,
-    clustered: bool = False,
-    filled: bool = False,
+    samples: Tensor, fold: Tensor, geometry: Geometry, *, filled: bool = False
 ) -> Taper:
     """Choose the length and the nugget that make held-out folds most likely, and then the patterns.
 
-    It is judged on a few hundred state elements, which are scattered or in a few clusters.
+    It is judged on a few hundred scattered state elements. If holes were `filled`, no pattern is
+    kept whole, since it would be fitted to its own draws, and narrow them.
     """
     deviation = _deviation(samples, geometry)
     variables = torch.arange(
         0, geometry.variables, math.ceil(geometry.variables / PROBED_VARIABLES)
     )
-    count = PROBE // len(variables)
-    cells = geometry.some_cells(CLUSTERS if clustered else count)
-    if clustered:
-        away = (geometry.points[cells, None] - geometry.points).norm(dim=2)
-        away[:, ~geometry.active.any(0)] = math.inf
-        cells = away.argsort(stable=True)[:, : count // CLUSTERS].unique()
+    cells = geometry.some_cells(PROBE // len(variables))
     probe = geometry.elements(cells).view(geometry.variables, -1)[variables].flatten()
     probe = probe[deviation[probe] > 0]
     distances, values = _distances(geometry, probe), samples[:, probe].double() / deviation[probe]
@@ -204,7 +302,7 @@ def choose_taper(
     counts = torch.tensor([len(part) for part in folds], dtype=torch.float64)
     rest = (held.sum(0) - held) / (len(samples) - counts)[:, None, None]
 
-    leading = _leading(rest)
+    leading = [_leading(others, WHOLE_PATTERNS[-1]) for others in rest]
 
     def neg_log_likelihood(taper: Taper) -> float:
         total = 0.0
@@ -218,27 +316,30 @@ def choose_taper(
         parts = zip(rest, leading, held / counts[:, None, None], strict=True)
         return sum(float((taper(a, b, distances) - own).square().sum()) for a, b, own in parts)
 
-    best = min(
-        (Taper(0, a, b) for a in geometry.lengths(1.5) for b in NUGGETS), key=neg_log_likelihood
+    lengths = geometry.lengths(1.5)
+    length, nugget = descend(
+        lambda i, j: neg_log_likelihood(Taper(0, lengths[i], NUGGETS[j])),
+        (len(lengths), len(NUGGETS)),
     )
-    # If holes were `filled`, whole patterns would be fitted to their own draws, and narrow them.
+    best = Taper(0, lengths[length], NUGGETS[nugget])
     if math.isinf(best.length) or filled:
         return best
     # The likelihood is ruled by the many fine patterns, and hardly notices harm to the few large.
     return min((replace(best, patterns=count) for count in WHOLE_PATTERNS), key=squared_error)
 
 
-def _leading_patterns(samples: Tensor, tiling: Tiling, most: int) -> tuple[Patches, Tensor]:
+def _leading_patterns(samples: Tensor, tiling: Tiling, rank: int) -> tuple[Patches, Tensor]:
     """Find each tile's leading patterns by subspace iteration, and remove them from the samples."""
-    tiles, size = tiling.index.shape
-    rank = min(len(samples), size, most, max(8, LEVEL_LIMIT // (tiles * size)))
+    (tiles, size), rank = tiling.index.shape, min(len(samples), rank)
     start = torch.randn(len(samples), rank, generator=torch.Generator().manual_seed(0))
     factor, by_element = torch.empty(tiles, size, rank), samples.T.contiguous()
     remainder = by_element.clone()
-    for j, (index, weight) in enumerate(zip(tiling.index, tiling.weight, strict=True)):
-        local, basis = by_element[index].mul_(weight[:, None]), start
-        for _ in range(2):
-            basis = torch.linalg.qr(local.T @ (local @ basis)).Q
-        factor[j] = local @ basis
-        remainder.index_add_(0, index, (weight[:, None] * factor[j]) @ basis.T, alpha=-1)
+    for own in pieces(torch.arange(tiles), size * len(samples)):
+        index, weight, basis = tiling.index[own], tiling.weight[own, :, None], start
+        local = F.embedding(index, by_element).mul_(weight)
+        for _ in range(2 * (rank < len(samples)) or 1):
+            basis = torch.linalg.qr(local.mT @ (local @ basis)).Q
+        factor[own] = local @ basis
+        explained = (weight * factor[own]) @ basis.mT
+        remainder.index_add_(0, index.flatten(), explained.flatten(0, 1), alpha=-1)
     return Patches(tiling.index, factor), remainder.T

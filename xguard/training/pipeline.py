@@ -13,7 +13,7 @@ from xguard.nn.autoencoder import Autoencoder, Codec, Latent
 from xguard.nn.spectral import sufficient_shape
 from xguard.priors import storage
 from xguard.priors.base import PRIORS, Prior
-from xguard.priors.frames import Frames, Record, affordable
+from xguard.priors.frames import Frames, Record, affordable, remaining
 from xguard.priors.gaussian import GaussianPrior, Layout, fit_gaussian
 from xguard.priors.latent import LatentPrior, UserCodec
 from xguard.priors.learned import LearnedPrior, Objective
@@ -26,7 +26,9 @@ from xguard.training.stages import Progress, Stages
 
 def fit_untrained(record: Record, layout: Layout, kind: str, order: int | None) -> Prior:
     """Fit a kind of prior that has no network, such as the Gaussian one."""
-    return PRIORS[kind].on_base(fit_gaussian(_sample(record), layout, order))
+    return PRIORS[kind].on_base(
+        fit_gaussian(_sample(record), layout, order, partial(remaining, record))
+    )
 
 
 @torch.no_grad()
@@ -37,7 +39,11 @@ def fit_learned(
     # The base is the one that kind="gaussian" fits, so networks that gain nothing lose nothing.
     frames = _sample(record)
     stages = Stages(plan, _identity(frames, layout, plan), progress)
-    base = _base(stages, "base", partial(fit_gaussian, frames, layout, plan.order))
+    base = _base(
+        stages,
+        "base",
+        partial(fit_gaussian, frames, layout, plan.order, partial(remaining, record)),
+    )
     del frames
     if not all(mirror.keeps(base.climatology) for mirror in plan.mirrors):
         raise ValueError(
