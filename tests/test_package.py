@@ -15,7 +15,7 @@ LAYERS = [
     {"verification", "datasets"},
     {"diagnostics", "execution"},
     {"observations"},
-    {"catalogue", "model", "transform"},
+    {"catalogue", "model", "transform", "dynamics"},
     {"plots"},
     {"observations.io"},
     {"training", "guard"},

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from xguard.api.verify import verify
     from xguard.catalogue import load
     from xguard.diagnostics.statistics import stats
+    from xguard.dynamics import Dynamics
     from xguard.guard.all_at_once import AllAtOnce
     from xguard.guard.autoregressive import Amortised, Guard
     from xguard.guard.reconstruction_guidance import Guidance
@@ -35,6 +36,7 @@ __all__ = [
     "AllAtOnce",
     "Amortised",
     "Architecture",
+    "Dynamics",
     "Guard",
     "Guidance",
     "Interpolant",
@@ -62,6 +64,7 @@ _HOMES = {
     "AllAtOnce": "guard.all_at_once",
     "Amortised": "guard.autoregressive",
     "Architecture": "nn.network",
+    "Dynamics": "dynamics",
     "Guard": "guard.autoregressive",
     "Guidance": "guard.reconstruction_guidance",
     "Interpolant": "priors.interpolant",

@@ -12,6 +12,7 @@ from torch import nn
 
 from xguard.arguments import listed
 from xguard.cache import find_kept, is_url, keep, retrieve
+from xguard.dynamics import Dynamics
 from xguard.model import Model
 
 SHIPPED = Path(__file__).parent / "shipped"
@@ -32,11 +33,13 @@ def load(
     *,
     known_hash: str | None = None,
     latent: nn.Module | None = None,
+    dynamics: Dynamics | None = None,
 ) -> Model:
     """Open a model: a path, a shipped name such as "ks", or a URL with the file's `known_hash`.
 
     `load(result.attrs["xguard_model"])` gives the model behind a result, even one never saved.
-    A model that was fitted with your own autoencoder needs one of the same build as `latent`.
+    A model that was fitted with your own autoencoder needs one of the same build as `latent`, and
+    one that corrects your own forecast model needs that as `dynamics`.
     """
     text = os.fspath(source)
     shipped = sorted(path.stem for path in SHIPPED.glob("*.safetensors"))
@@ -61,7 +64,7 @@ def load(
             f"There is no model file {path}. Give the path of one, or a shipped name: "
             f"{listed(shipped)}."
         )
-    return Model.read(path, latent)
+    return Model.read(path, dynamics or latent)
 
 
 @cache

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from xguard.grid.clock import describe_step
 from xguard.grid.signature import Signature
@@ -62,10 +62,10 @@ class Model:
         storage.write(path, "model", header | {"training": self.training}, tensors)
 
     @classmethod
-    def read(cls, path: Path, autoencoder: nn.Module | None = None) -> "Model":
+    def read(cls, path: Path, code: Any = None) -> "Model":
         header, tensors = storage.read(path, "model")
         arrays = {name: t.numpy() for name, t in storage.section(tensors, "labels").items()}
-        prior = restore_prior(header["prior"], storage.section(tensors, "prior"), autoencoder)
+        prior = restore_prior(header["prior"], storage.section(tensors, "prior"), code)
         model = cls(prior, Signature.from_plain(header["labels"], arrays), header["training"])
         model.source = str(path)
         return model

@@ -143,6 +143,8 @@ class StateTransform:
             far = FAR * self.extent(range(i, i + 1))
             typical.append(max(FAR * usual[i], TERRAIN * self.kelvin(number)) if warm else far)
         largest = np.maximum(IMPOSSIBLE * np.maximum(deviation, usual[:, None]), np.c_[typical])
+        if not self.model.prior.has_climate:
+            largest = np.full_like(largest, np.inf)
         return RangeCheck(
             self.climatology,
             gridded.clock,

@@ -15,9 +15,9 @@ from xguard.assimilation.guidance import MatheronConditioner
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.grid.geometry import Geometry
+from xguard.grid.tiling import tile
 from xguard.priors import tapering
 from xguard.priors.covariance import Covariance, Patches
-from xguard.priors.tiling import tile
 
 
 def dense(covariance):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,15 +11,18 @@ import xarray as xr
 
 from xguard import catalogue
 from xguard.api.forecast import Data
-from xguard.api.inputs import default_model, with_forcing
+from xguard.api.inputs import as_ensemble, default_model, with_forcing
 from xguard.api.methods import MethodChoice, MethodLike
+from xguard.api.own_model import ensemble_model, own_steps, resolved
 from xguard.api.period import Period, in_known_seasons
-from xguard.api.results import announce_run, labelled_result, of_input_type
+from xguard.api.results import announce_run, labelled_result, noise_estimate, of_input_type
 from xguard.arguments import positive_number, whole_number
+from xguard.dynamics import Deviation, Dynamics
 from xguard.execution.job import Job, execute
 from xguard.execution.options import Chunks, Options, require_room, require_room_for_means
 from xguard.execution.restart import cycling, holding, read_restart, write_restart
 from xguard.execution.segments import plan_analysis
+from xguard.grid.axes import on_valid_times
 from xguard.observations.bias_table import BiasTable
 from xguard.observations.early import early_reports, with_early_reports
 from xguard.observations.feedback import feedback_table, flag_rejections, summary_lines
@@ -37,7 +41,8 @@ def assimilate(
     obs: Source | Sequence[Source] | None = None,
     *,
     time: Any = None,
-    model: catalogue.ModelLike | None = None,
+    model: catalogue.ModelLike | Dynamics | None = None,
+    start_error: Deviation | None = None,
     error: Error = None,
     bias: BiasTable | None = "station",
     background: bool | float = True,
@@ -60,8 +65,9 @@ def assimilate(
     """Sample the state, given what `ds` knows on the grid and what `obs` measured.
 
     NaN in `ds`, and any time beyond it, is unknown. With no `obs`, this fills the gaps in `ds`.
-    `model`, `forcing`, `members`, `seed`, `chunks`, `device`, `store` and `overwrite` are as for
-    `forecast`.
+    An ensemble that comes with no record and no model is updated with its own covariance. `model`,
+    `start_error`, `forcing`, `members`, `seed`, `chunks`, `device`, `store` and `overwrite` are as
+    for `forecast`.
 
     Args:
         obs: A masked field, stations, a DataFrame, a NetCDF or CSV path, or a list of these.
@@ -97,12 +103,25 @@ def assimilate(
     lag = None if lag is None else whole_number("lag", lag, 0)
 
     # Open the grid and the model.
-    given = catalogue.resolve(model, ds)
-    gridded, forced = with_forcing(ds, given, forcing)
+    ds = on_valid_times(ds) if isinstance(model, Dynamics) else ds
+    given, alone = resolved(model, ds), None
+    reading: dict[str, Any] = {"match": match, "error": error, "good_flags": good_flags}
+    reading |= {"operators": operators, "keep_places": feedback or restart is not None}
+    plain = not (given or restart or obs is None) and forcing is None and switched and background
+    if plain and (ensemble := as_ensemble(ds)):
+        table = ingest(ensemble, obs, **reading)
+        alone = own_steps(ensemble, time, table.reports.steps)
+    if ensemble_only := alone is not None:
+        gridded, forced, given = ensemble, None, ensemble_model(ensemble, alone)
+    else:
+        gridded, forced = with_forcing(ds, given, forcing)
     clock, choice = gridded.clock, MethodChoice.of(method, given, gridded.size, assimilating=True)
     choice.require_supported(lag=lag, operators=operators, restart=restart)
     options = Options.of(gridded, members, seed, chunks, device, store, overwrite)
     options = options.with_feedback(chunks) if feedback else options
+    options = options.with_start_error(gridded, start_error)
+    if given and not given.prior.has_climate:  # The last state holds the model's estimated error.
+        options = replace(options, keeps_state=options.in_memory)
     if options.store:
         options.store.require_apart(ds, obs, forcing, bias, given and given.source)
 
@@ -113,9 +132,8 @@ def assimilate(
         choice.require_members(len(options.members))
 
         # Read the observations. In a cycle, an instrument may have nothing for a day.
-        reading: dict[str, Any] = {"match": match, "error": error, "good_flags": good_flags}
-        reading |= {"keep_places": feedback or bool(file), "may_lack": bool(earlier)}
-        table = ingest(gridded, obs, operators=operators, **reading)
+        if not ensemble_only:
+            table = ingest(gridded, obs, may_lack=bool(earlier), **reading)
 
         # Settle the period, and fit a prior if there is none.
         labelled = table.reports.steps if obs is not None or earlier else gridded.steps
@@ -124,6 +142,8 @@ def assimilate(
             time, clock, labelled, observed_steps(table), cycle=bool(file), done=done
         )
         usable = gridded.steps if background else np.setdiff1d(gridded.steps, period.steps)
+        if alone is not None:
+            period, usable = Period(alone, alone, alone[:0], open=False), alone[:0]
         require_room(
             gridded, options, min(len(period.steps), len(labelled)), coupled=not choice.window
         )
@@ -131,14 +151,16 @@ def assimilate(
             gridded, usable, forced, "a shorter time=, or background=True"
         )
         asked = time is not None or not len(period.labelled)
-        steps = in_known_seasons(period.steps, period.labelled, used.signature, clock, asked=asked)
+        steps = period.steps
+        if used.prior.has_climate:
+            steps = in_known_seasons(steps, period.labelled, used.signature, clock, asked=asked)
         require_room(gridded, options, len(steps), coupled=not choice.window)
         table = with_early_reports(table, earlier.early if earlier else None)
         early = early_reports(table, int(steps[-1]), clock, new=period.open) if file else None
 
         # Check the observations, and estimate their bias and error and the background's.
         transform = StateTransform(gridded, used, forced)
-        window = AssimilationWindow(steps, usable, used.prior.order)
+        window = AssimilationWindow(steps, usable, 0 if ensemble_only else used.prior.order)
         window = (
             earlier.window(window, used.prior, background=bool(background)) if earlier else window
         )
@@ -152,6 +174,7 @@ def assimilate(
         require_room_for_means(gridded, len(options.members), inputs.reach)
 
         # Sample.
+        lag = lag or (0 if ensemble_only else lag)
         job = Job(transform, choice.for_analysis(used.prior, lag, inputs), options, choice.sde)
         resumed = earlier if earlier and earlier.continues(steps, used.prior) else None
         runs = plan_analysis(job, steps, inputs, resumed)
@@ -165,6 +188,7 @@ def assimilate(
         details |= period.summary(clock) | summary_lines(
             inputs, transform, settings, ran=outcome.ran
         )
+        details |= noise_estimate(job, outcome)
         details |= outcome.details | choice.warnings(used.prior, len(options.members))
         announce_run("assimilate", job, runs, steps, details, fitted_here=given is None)
         if file:

@@ -5,16 +5,20 @@ import math
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
 from torch import nn
 
 from xguard.api.inputs import open_record, untrained_model
-from xguard.arguments import chosen_seed, one_of, positive_number, whole_number
+from xguard.api.own_model import hybrid_model
+from xguard.arguments import chosen_seed, instance_of, one_of, positive_number, refuse, whole_number
+from xguard.dynamics import Dynamics
 from xguard.execution.allocator import reusing_memory
 from xguard.execution.devices import check_device, choose_device, precision
 from xguard.execution.progress import training_bar
+from xguard.grid.gridded import Gridded
 from xguard.model import Model
 from xguard.nn.autoencoder import Latent
 from xguard.nn.network import Architecture
@@ -45,6 +49,7 @@ def fit(
     architecture: Architecture | None = None,
     interpolant: Interpolant | None = None,
     latent: bool | Latent | nn.Module | None = None,
+    dynamics: Dynamics | None = None,
     seed: int | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     device: str | None = None,
@@ -74,12 +79,17 @@ def fit(
         interpolant: The coefficients α, β and σ, for that kind.
         latent: Model the codes of an autoencoder. True or an `xguard.Latent` trains one. Or give a
             torch module with encode() and decode() for `(batch, fields, *space)`, in their units.
+        dynamics: Your own forecast model, for kind="gaussian". The prior's mean is then its step
+            plus a correction, and its noise is what the correction leaves.
         seed: Sets the first weights and the order of the data. None draws one and records it.
         checkpoint: A file that receives the state of training every half minute. If it exists,
             training resumes from it, and the budget includes what was spent before.
         device: Where to train; CUDA if there is one.
     """
-    one_of("kind", kind, [name for name in PRIORS if name != "latent"])
+    one_of("kind", kind, [name for name in PRIORS if name not in ("latent", "hybrid")])
+    if dynamics is not None:
+        others = {"forcing": forcing, "symmetries": symmetries, "latent": latent, "lag": lag != 1}
+        return _corrected(ds, kind, dynamics, periodic, bounds, history, others)
     if interpolant is not None and not (
         kind == "interpolant" and isinstance(interpolant, Interpolant)
     ):
@@ -117,3 +127,27 @@ def fit(
     stopped = {"interrupted": "this is the best model so far"} if training["interrupted"] else {}
     announce(repr(model), stopped)
     return model
+
+
+def _corrected(
+    ds: xr.Dataset | xr.DataArray,
+    kind: str,
+    dynamics: Dynamics,
+    periodic: Hashable | Sequence[Hashable],
+    bounds: Bounds | None,
+    history: int | None,
+    others: Mapping[str, Any],
+) -> Model:
+    instance_of("dynamics", dynamics, Dynamics)
+    if kind != "gaussian":
+        refuse("kind", kind, "kind='gaussian' with dynamics=, whose correction is linear")
+    if given := [
+        name for name, value in {**others, "history": history not in (None, 1)}.items() if value
+    ]:
+        raise ValueError(
+            f"dynamics= takes no {given[0]}=. Your model's step has all that it needs."
+        )
+    record, layout = open_record(ds, periodic or dynamics.periodic, (), bounds, 1)
+    dynamics.require_kind_of_time(record.gridded)
+    Gridded(ds, step=dynamics.step_length)  # This refuses a record that has another step.
+    return hybrid_model(record, layout, untrained_model(record, layout, kind, 1), dynamics)

@@ -11,12 +11,15 @@ import xarray as xr
 from xguard import catalogue
 from xguard.api.inputs import default_model, with_forcing
 from xguard.api.methods import MethodChoice, MethodLike
+from xguard.api.own_model import resolved
 from xguard.api.period import start_steps
-from xguard.api.results import announce_run, labelled_result, of_input_type
+from xguard.api.results import announce_run, labelled_result, noise_estimate, of_input_type
 from xguard.arguments import refuse
+from xguard.dynamics import Deviation, Dynamics
 from xguard.execution.job import Job, execute
 from xguard.execution.options import MOST_STEPS, Chunks, Options, require_room
 from xguard.execution.segments import plan_forecasts
+from xguard.grid.axes import on_valid_times
 from xguard.transform import StateTransform
 
 Data = TypeVar("Data", xr.Dataset, xr.DataArray)
@@ -27,7 +30,8 @@ def forecast(
     lead: int | str | dt.timedelta | np.timedelta64,
     *,
     start: Any = None,
-    model: catalogue.ModelLike | None = None,
+    model: catalogue.ModelLike | Dynamics | None = None,
+    start_error: Deviation | None = None,
     forcing: xr.Dataset | xr.DataArray | None = None,
     members: int | None = None,
     seed: int | None = None,
@@ -42,8 +46,11 @@ def forecast(
     Args:
         start: Times of `ds`, or a slice of them, for a hindcast from each. No hindcast sees a
             later frame. The dimensions forecast_reference_time and forecast_period replace time.
-        model: A model, path or shipped name. By default the one that `ds` names in its
-            attributes; if it names none, a Gaussian prior is fitted to `ds`.
+        model: A model, a path, a shipped name or your own `Dynamics`. By default the one that `ds`
+            names in its attributes; if it names none, a Gaussian prior is fitted to `ds`.
+        start_error: The standard deviation of the error of the frames to start from: a number, a
+            DataArray, or a mapping by variable. By default it is zero, unless they are plainly
+            noisier than the model's record.
         forcing: The model's forcings for the period, where `ds` does not hold them.
         members: The ensemble size; 32, or that of `ds`, whose members each continue as themselves.
         seed: None draws one. It is recorded in the result.
@@ -60,9 +67,11 @@ def forecast(
     Returns:
         An ensemble with the dimensions `(realization, [trajectory], time, *space)`.
     """
-    given = catalogue.resolve(model, ds)
+    ds = on_valid_times(ds) if isinstance(model, Dynamics) else ds
+    given = resolved(model, ds)
     gridded, forced = with_forcing(ds, given, forcing)
     options = Options.of(gridded, members, seed, chunks, device, store, overwrite)
+    options = options.with_start_error(gridded, start_error)
     if options.store:
         options.store.require_apart(ds, forcing, given and given.source)
     choice = MethodChoice.of(method, given, gridded.size, assimilating=False)
@@ -86,6 +95,6 @@ def forecast(
         details = {"start": f"the grid at {len(starts)} times, for {count} steps each"}
     outcome = execute(job, runs, label)
 
-    details |= outcome.details
+    details |= outcome.details | noise_estimate(job, outcome)
     announce_run("forecast", job, runs, np.unique(steps), details, fitted_here=given is None)
     return of_input_type(outcome.result, gridded)

@@ -7,12 +7,15 @@ import numpy as np
 import xarray as xr
 
 from xguard import catalogue
+from xguard.api.own_model import NOISE_ATTRIBUTE, noise_attributes
 from xguard.arguments import listed
-from xguard.execution.job import Job, Runs
+from xguard.assimilation.model_error import noise_multiple
+from xguard.execution.job import Job, Outcome, Runs
 from xguard.execution.plan import InitialCondition, Run
 from xguard.grid.clock import Clock
 from xguard.grid.gridded import Gridded
 from xguard.grid.output import as_hindcasts, conforming, label_ensemble
+from xguard.priors.external import DynamicsPrior, EnsemblePrior
 from xguard.summary import announce
 from xguard.version import __version__
 
@@ -30,6 +33,8 @@ def labelled_result(
         "method": job.method_name,
         "seed": options.seed,
     }
+    if isinstance(model.prior, EnsemblePrior):  # It holds this call's members, and serves no other.
+        del provenance["model"], provenance["model_hash"]
     if starts is not None:  # Each hindcast was a run of its own.
         samples = samples.reshape(len(samples), -1, *steps.shape, gridded.size)
         samples = samples.reshape(*samples.shape[:2], steps.size, gridded.size)
@@ -46,6 +51,32 @@ def labelled_result(
         result[name].data = lazy.map_blocks(np.asarray, token=job.lazy_name, meta=lazy)
     result = result if starts is None else as_hindcasts(result, gridded, starts)
     return conforming(result, "Ensemble")
+
+
+def noise_estimate(job: Job, outcome: Outcome) -> dict[str, str]:
+    """Record in the result what is known of the error of the user's model, and say so."""
+    model, gridded = job.transform.model, job.transform.gridded
+    if not (
+        isinstance(model.prior, DynamicsPrior)
+        and (belief := model.prior.noise_belief)
+        and belief.width
+    ):
+        return {}
+    evidence = [state.adaptive.noise_evidence for state in outcome.states] or [None]
+    sizes = noise_attributes(
+        model, gridded, float(np.mean([noise_multiple(belief, own) for own in evidence]))
+    )
+    for name, size in sizes.items():
+        outcome.result[name].attrs[NOISE_ATTRIBUTE] = size
+    if not sizes:
+        return (
+            {}
+            if job.method.couples
+            else {"noise": "none is known, so only the start gives a spread"}
+        )
+    return {
+        "noise": ", ".join(f"{name} {size:.2g}" for name, size in sizes.items()) + ", estimated"
+    }
 
 
 def of_input_type(result: xr.Dataset, gridded: Gridded) -> Any:
@@ -67,10 +98,14 @@ def announce_run(
     gridded, model, options = job.transform.gridded, job.transform.model, job.options
     name, clock = repr(model.source) if model.source else model.hash[:12], gridded.clock
     described = f"{model.kind} prior {name}, fitted on {' to '.join(model.signature.period)}"
-    if fitted_here:
+    if not model.prior.has_climate:
+        described = f"your own {model.kind}"
+    elif fitted_here:
         described += "; train a diffusion prior with ds.guard.fit(kind='diffusion', minutes=10)"
     starts = dict.fromkeys(_described_start(*segments[0], clock) for segments in runs)
     lines = {"model": described, "start": "; ".join(list(starts)[:3]), **details}
+    if isinstance(model.prior, EnsemblePrior):
+        del lines["start"]
     if gridded.axes.left_out:
         lines["left out"] = f"{listed(gridded.axes.left_out)}: not fields on the grid"
     announce(

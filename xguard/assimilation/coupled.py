@@ -7,9 +7,11 @@ from torch import Tensor
 from xguard.assimilation import linalg
 from xguard.assimilation.filter import UPDATES, Filter
 from xguard.assimilation.gain import FEWEST_MEMBERS
+from xguard.assimilation.guidance import MatheronConditioner
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
-from xguard.assimilation.noise import Noise
+from xguard.assimilation.model_error import noise_multiple
+from xguard.assimilation.noise import Noise, Purpose, centred
 from xguard.assimilation.propagation import MeanForecast, MemberExecutor, SampledForecast
 from xguard.assimilation.reduced_rank import MOST_OBSERVED, MOST_VALUES, ReducedRankFilter, modes_of
 from xguard.assimilation.square_root import SquareRootUpdate
@@ -26,41 +28,62 @@ class Coupled(Filter):
     update uses the members' forecast means, and counts the step's own noise as observation error:
     sampled forecasts would add that noise to the ensemble covariances and collapse the spread.
     For a linear Gaussian system, the two stages are the Kalman smoother.
+
+    Where the noise is just added to the mean, it is added to the updated one. So a model of the
+    user's runs once in each step.
     """
 
     def update(
         self, prior: Prior, state: State, step: Step, noise: Noise, executor: MemberExecutor
     ) -> tuple[State, Tensor]:
         likelihood, members, past = step.likelihood, len(state.history), state.past(self.lag)
-        reduced = self._reduced_rank_forecast(prior, state, likelihood)
+        reduced, belief = self._reduced_rank_forecast(prior, state, likelihood), prior.noise_belief
+        history, exact = state.history[:, -prior.order :], step.known is not None
+        if likelihood or belief:
+            means = executor(prior, MeanForecast(history, step.phase, step.time, noise))
         if likelihood:
-            history = state.history[:, -prior.order :]
-            means = executor(prior, MeanForecast(history, step.phase))
             # Batches round differently, and the filter must not tune itself on that as on a spread.
-            means = means[:1].expand_as(means) if bool((history == history[0]).all()) else means
-            update = SquareRootUpdate(prior, [*past, means], prior.covariance, step.time, noise)
+            alike = prior.has_climate and bool((history == history[0]).all())
+            means = means[:1].expand_as(means) if alike else means
+            # Values that are exact would judge Q by its finest scales, so they do not adapt it.
+            adapting = belief and (replace(belief, width=0) if exact and belief.usual else belief)
+            update = SquareRootUpdate(
+                prior, [*past, means], prior.covariance, step.time, noise, adapting
+            )
             likelihood, linear, state = update.prepared(likelihood, state)
         if not likelihood:
             state = self._keeping(state, reduced.analysis() if reduced else None, prior)
-            history = state.history[:, -prior.order :]
-            return state, executor(prior, SampledForecast(history, step.phase, step.time, noise))
+            if not belief:
+                return state, executor(
+                    prior, SampledForecast(history, step.phase, step.time, noise)
+                )
+            multiple = noise_multiple(belief, state.adaptive.noise_evidence, observed=False)
+            normal = noise.at(step.time, Purpose.TRANSITION)
+            return state, means + prior.covariance.times(multiple).sample(normal)
 
         projected = ProjectedCovariance(linear, prior.covariance)
         adaptive = replace(state.adaptive, reduced_covariance=None)
         # Members that were each given their own values have nothing to tell each other.
         sharing = self.couples and len(likelihood.values) == 1
-        if sharing and (reduced or members >= FEWEST_MEMBERS):
-            (*past, _), adaptive = update(linear, projected, reduced, adaptive)
+        if sharing and (reduced or belief or members >= FEWEST_MEMBERS):
+            (*past, means), adaptive = update(linear, projected, reduced, adaptive)
             state = state.revised(past, self.lag)
         state = self._keeping(replace(state, adaptive=adaptive), adaptive.reduced_covariance, prior)
 
         if likelihood.nonlinear or likelihood.size > prior.geometry.size:
             projected = ProjectedCovariance(likelihood.given_earlier(past), prior.covariance)
-        history, centred = state.history[:, -prior.order :], sharing and members >= FEWEST_MEMBERS
-        draws = SampledForecast(
-            history, step.phase, step.time, noise, projected.likelihood, projected, centred
+        together = sharing and members >= FEWEST_MEMBERS
+        if not belief:
+            history, own = state.history[:, -prior.order :], projected.likelihood
+            draws = SampledForecast(history, step.phase, step.time, noise, own, projected, together)
+            return state, executor(prior, draws)
+        projected = projected.times(update.multiple(adaptive))
+        normals = (
+            noise.at(step.time, purpose) for purpose in (Purpose.TRANSITION, Purpose.OBSERVATION)
         )
-        return state, executor(prior, draws)
+        transition, observation = map(centred, normals) if together else normals
+        frame = means + projected.covariance.sample(transition)
+        return state, MatheronConditioner(projected, observation)(frame, 1.0)
 
     def _reduced_rank_forecast(
         self, prior: Prior, state: State, likelihood: Likelihood | None

@@ -88,7 +88,7 @@ class Filter(ABC):
             if step.background is not None:
                 step = replace(step, likelihood=unused)
                 state, frame = self._corrected_background(prior, state, step, frame, noise)
-        return state.extended(frame[:, None], self.reach)
+        return state.extended(prior.tied(frame)[:, None], self.reach)
 
     def _recovered(self, prior: Prior, state: State, step: Step, noise: Noise) -> State:
         """Widen a diverged ensemble, since no update moves one that is sure of the wrong state."""

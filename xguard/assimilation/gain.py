@@ -14,11 +14,11 @@ from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import CovarianceSum, ProjectedCovariance, cholesky, solve
 from xguard.assimilation.reduced_rank import ProjectedModes
 from xguard.grid.geometry import Geometry
+from xguard.grid.tiling import Tiling, tile
 from xguard.priors.covariance import Covariance, Normal, Patches
-from xguard.priors.tiling import Tiling, tile
 
 MOST_LENGTHS = 6
-FEWEST_MEMBERS = 8  # Fewer members give no usable sample covariance.
+FEWEST_MEMBERS = 5  # Fewer members give no usable sample covariance.
 
 _tilings: WeakKeyDictionary[Geometry, list[Tiling]] = WeakKeyDictionary()
 

@@ -77,6 +77,16 @@ class ProjectedCovariance:
             other.matrix = self.matrix
         return other
 
+    def times(self, factor: float) -> "ProjectedCovariance":
+        """Return the same for a multiple of C."""
+        if factor == 1:
+            return self
+        other = ProjectedCovariance(self.likelihood, self.covariance.times(factor))
+        other.observed = self.observed.times(factor)
+        if len(self.likelihood) <= DIRECT_LIMIT:
+            other.matrix = factor * self.matrix
+        return other
+
     def solve(self, share: float, innovation: Tensor) -> Tensor:
         """Multiply each row by (R + share A C Aᵀ)⁻¹, without factoring anew for each share."""
         if innovation.shape[1] <= DIRECT_LIMIT:

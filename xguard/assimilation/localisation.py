@@ -16,8 +16,8 @@ from xguard.assimilation.linalg import ProjectedCovariance, solve
 from xguard.assimilation.reduced_rank import MOST_OBSERVED, ProjectedModes
 from xguard.assimilation.state import AdaptiveState
 from xguard.grid.geometry import Geometry
+from xguard.grid.tiling import Tiling
 from xguard.priors.covariance import Normal
-from xguard.priors.tiling import Tiling
 
 BLEND_WEIGHTS = (0.0, 0.2, 0.5, 1.0)
 TUNE_EVERY = 8  # After the first few updates, one in this many is used for tuning.

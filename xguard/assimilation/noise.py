@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xguard.priors.base import Cases
 from xguard.priors.covariance import Normal
 
 # A seed sequence is slow to make, and a generator's state is set before each use anyway.
@@ -28,6 +29,7 @@ class Purpose(IntEnum):
     LINEARISATION = 8
     PARAMETERS = 9
     KRIGING = 10
+    START_ERROR = 11
 
 
 def stream_key(trajectory: object, member: object) -> int:
@@ -50,6 +52,11 @@ class Noise:
 
     def of(self, rows: slice) -> "Noise":
         return replace(self, members=self.members[rows], ahead=self.ahead[rows])
+
+    def cases(self, time: int) -> Cases:
+        return Cases(
+            self.members, [time + ahead for ahead in self.ahead or [0] * len(self.members)]
+        )
 
     def lasting(self) -> Normal:
         """Return streams that are the same at every time."""

@@ -25,17 +25,28 @@ BYTES_PER_CELL = 2**13  # A guided network needs about this much memory.
 
 @dataclass(frozen=True)
 class MeanForecast:
-    """The work of finding the mean of each member's next frame."""
+    """The work of finding the mean of each member's frame at `time`.
+
+    The members are those of `noise` from `first` on.
+    """
 
     history: Tensor
     phase: Tensor
+    time: int
+    noise: Noise
+    first: int = field(default=0, kw_only=True)
+
+    @property
+    def own_noise(self) -> Noise:
+        return self.noise.of(slice(self.first, self.first + len(self.history)))
 
     @property
     def guided(self) -> bool:
         return False
 
     def of(self, rows: slice) -> Self:
-        return replace(self, history=self.history[rows], phase=of_rows(self.phase, rows))
+        history, phase = self.history[rows], of_rows(self.phase, rows)
+        return replace(self, history=history, phase=phase, first=self.first + rows.start)
 
     def batches(self, size: int) -> list[Self]:
         return [self.of(slice(i, i + size)) for i in range(0, len(self.history), size)]
@@ -45,23 +56,23 @@ class MeanForecast:
         return to_device(self, device, copy=True)
 
     def __call__(self, prior: Prior) -> Tensor:
-        return prior.mean(self.history[:, -prior.order :], self.phase)
+        return prior.of(self.own_noise.cases(self.time)).mean(
+            self.history[:, -prior.order :], self.phase
+        )
 
 
 @dataclass(frozen=True)
 class SampledForecast(MeanForecast):
     """The work of drawing each member's next frame, given any `likelihood`.
 
-    `projected` is A Q Aᵀ, if it is at hand. The members are those of `noise` from `first` on. Noise
-    that is `centred` is so over all of them, and the batches share its means through `centres`.
+    `projected` is A Q Aᵀ, if it is at hand. Noise that is `centred` is so over all the members,
+    and the batches share its means through `centres`.
     """
 
-    time: int
-    noise: Noise
     likelihood: Likelihood | None = None
     projected: ProjectedCovariance | None = None
     centred: bool = False
-    first: int = 0
+
     centres: dict[Purpose, tuple[Normal, list[Tensor]]] = field(default_factory=dict)
 
     @property
@@ -69,7 +80,7 @@ class SampledForecast(MeanForecast):
         return bool(self.likelihood)
 
     def of(self, rows: slice) -> Self:
-        part = replace(super().of(rows), first=self.first + rows.start)
+        part = super().of(rows)
         if self.likelihood and len(self.likelihood.values) > 1:
             own = replace(self.likelihood, values=self.likelihood.values[rows])
             return replace(part, likelihood=own, projected=None)
@@ -92,12 +103,11 @@ class SampledForecast(MeanForecast):
         if self.likelihood:
             projected = self.projected or ProjectedCovariance(self.likelihood, prior.covariance)
             conditioner = MatheronConditioner(projected, self._normal(Purpose.OBSERVATION))
-        history = self.history[:, -prior.order :]
+        history, prior = self.history[:, -prior.order :], prior.of(self.own_noise.cases(self.time))
         return prior.draw(history, self.phase, self._normal(Purpose.TRANSITION), conditioner)
 
     def _normal(self, purpose: Purpose) -> Normal:
-        rows = slice(self.first, self.first + len(self.history))
-        own = self.noise.of(rows).at(self.time, purpose)
+        own = self.own_noise.at(self.time, purpose)
         if not self.centred:
             return own
         if len(self.history) == len(self.noise.members):

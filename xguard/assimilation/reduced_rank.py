@@ -133,10 +133,11 @@ class ReducedRankFilter:
     ) -> Tensor:
         """Return a forecast's `errors` once its noise is added and these observations are used."""
         errors, rank = self.errors.clone(), self.modes.rank
-        errors[-rank:, -rank:] += self.modes.noise
+        multiple = noise.covariance.multiple if noise else 1
+        errors[-rank:, -rank:] += multiple * self.modes.noise
         if projected and noise:
             cross = projected.cross.clone()
-            cross[-rank:] += noise.likelihood(self.modes.noise_images)
+            cross[-rank:] += multiple * noise.likelihood(self.modes.noise_images)
             root = cholesky([(1.0, noise), (1.0, projected)])
             whitened = torch.linalg.solve_triangular(root.T, cross, upper=True, left=False)
             errors.addmm_(whitened, whitened[-errors.shape[1] :].T, alpha=-1)

@@ -13,6 +13,7 @@ from xguard.assimilation.inflation import Innovations, adapted_inflation, relaxa
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.assimilation.localisation import BLEND_WEIGHTS, best, time_localisation, tune
+from xguard.assimilation.model_error import noise_evidence, noise_multiple
 from xguard.assimilation.noise import Noise, Purpose
 from xguard.assimilation.nonlinear import linearised
 from xguard.assimilation.observation_error import (
@@ -23,7 +24,7 @@ from xguard.assimilation.observation_error import (
 )
 from xguard.assimilation.reduced_rank import ProjectedModes, ReducedRankFilter
 from xguard.assimilation.state import AdaptiveState, State
-from xguard.priors.base import Prior
+from xguard.priors.base import NoiseBelief, Prior
 from xguard.priors.covariance import Covariance
 
 DRIFT_RETENTION = 0.95  # Each update keeps this share of the earlier increments.
@@ -34,7 +35,8 @@ class SquareRootUpdate:
     """Conditions an ensemble on y = A (forecast + q) + e, with q ~ N(0, `covariance`).
 
     `frames` (members, state) run from the oldest that may change to the members' forecasts, which
-    are valid at `time`. Call `prepared` first, and then the update itself.
+    are valid at `time`. Call `prepared` first, and then the update itself. With a `belief`, q has a
+    multiple of that covariance, which the update learns.
     """
 
     prior: Prior
@@ -42,6 +44,10 @@ class SquareRootUpdate:
     covariance: Covariance
     time: int
     noise: Noise
+    belief: NoiseBelief | None = None
+
+    def multiple(self, adaptive: AdaptiveState) -> float:
+        return noise_multiple(self.belief, adaptive.noise_evidence) if self.belief else 1.0
 
     def reached(self, likelihood: Likelihood) -> Tensor:
         """Stack the frames that A acts on as (members, frames, state), from the forecast back."""
@@ -54,6 +60,9 @@ class SquareRootUpdate:
 
         Returns the likelihood that is left, its linearisation, and the state with what was learned.
         """
+        if self.belief:
+            covariance = self.covariance.times(self.multiple(state.adaptive))
+            return replace(self, covariance=covariance, belief=None).prepared(likelihood, state)
         forecast, linear = self.reached(likelihood), likelihood
         if likelihood.nonlinear:
             samples = forecast.clone()
@@ -109,33 +118,20 @@ class SquareRootUpdate:
     def __call__(
         self,
         likelihood: Likelihood,
-        noise: ProjectedCovariance,
+        shape: ProjectedCovariance,
         reduced: ReducedRankFilter | None,
         adaptive: AdaptiveState,
     ) -> tuple[list[Tensor], AdaptiveState]:
         """Return the updated `frames`, and what the filter has then learned.
 
-        `noise` is A `covariance` Aᵀ. `reduced`, if any, has been forecast to this step.
+        `shape` is A `covariance` Aᵀ. `reduced`, if any, has been forecast to this step.
         """
-        forecast = self.reached(likelihood)
+        forecast, noise = self.reached(likelihood), shape.times(self.multiple(adaptive))
         members, innovation = len(forecast), likelihood.values - likelihood(forecast.flatten(1))
-        innovations = Innovations(
-            innovation.mean(0), likelihood.values.mean(0), innovation.var(0), noise.variance_bound()
-        )
-        if members >= FEWEST_MEMBERS:
-            inflation = adapted_inflation(adaptive.inflation, innovations, members)
-            monitor = adaptive.monitor.after(innovations)
-            adaptive = replace(adaptive, inflation=inflation, monitor=monitor)
-        if bool((surplus := innovations.surplus).any()):
-            noise = noise.with_variance(likelihood.variance + surplus)
         modes = ProjectedModes(likelihood, reduced) if reduced else None
-        if reduced:
-            adaptive = replace(adaptive, reduced_covariance=reduced.analysis(modes, noise))
-        if bool((forecast == forecast[0]).all()):
-            return list(self.frames), adaptive
-
         geometry, share, noisy = self.prior.geometry, 0.0, self.prior.nearly_linear
-        if members >= FEWEST_MEMBERS:
+        differ, enough = not bool((forecast == forecast[0]).all()), members >= FEWEST_MEMBERS
+        if differ and enough:
             normal = self.noise.at(self.time, Purpose.LOCALISATION)
             # Frames that follow from each other almost exactly must all move together.
             loose = self.frames if noisy else ()
@@ -143,14 +139,40 @@ class SquareRootUpdate:
             share = BLEND_WEIGHTS[best(adaptive.blend)] if modes else 1.0
         tiling = candidate_tilings(geometry)[best(adaptive.localisation)]
         gain = Gain.of(likelihood, forecast, noise, tiling, modes, share)
+        if self.belief and self.belief.width:
+            evidence = noise_evidence(
+                adaptive.noise_evidence, innovation.mean(0), shape, gain.terms[1:]
+            )
+            adaptive = replace(adaptive, noise_evidence=evidence)
+            noise = shape.times(self.multiple(adaptive))
+
+        spread = innovation.var(0, correction=int(members > 1))
+        innovations = Innovations(
+            innovation.mean(0), likelihood.values.mean(0), spread, noise.variance_bound()
+        )
+        # Noise that is added to a step can grow until it finds a lost state. A network's cannot.
+        watched = self.prior.noise_belief is None
+        if enough:
+            inflation = adapted_inflation(adaptive.inflation, innovations, members)
+            monitor = adaptive.monitor.after(innovations) if watched else adaptive.monitor
+            adaptive = replace(adaptive, inflation=inflation, monitor=monitor)
+        if bool((surplus := innovations.surplus).any()):
+            noise = noise.with_variance(likelihood.variance + surplus)
+        if reduced:
+            adaptive = replace(adaptive, reduced_covariance=reduced.analysis(modes, noise))
+        if not (differ and (enough or reduced)):
+            return list(self.frames), adaptive
+
+        gain = replace(gain, noise=noise)
         weights = gain.weights(innovation, self.noise.at(self.time, Purpose.UPDATE))
         increments = gain.increments(weights, self.frames, time_localisation(adaptive, members))
         # Only the ensemble's part of the gain has sampling error to make up for.
         relaxation = share * relaxation_for(adaptive.inflation, members)
         pairs = zip(self.frames, increments, strict=True)
         updated = [rtps(frame, frame + increment, relaxation) for frame, increment in pairs]
+        updated = [self.prior.tied(frame) for frame in updated]
 
-        if not noisy:  # A noisy system forgets its errors by itself.
+        if watched and not noisy:  # A noisy system forgets its errors by itself.
             kept = surviving_members(updated[-1])
             updated = [frame[kept] for frame in updated]
             monitor, drift = adaptive.monitor.watching(updated[-1]), increments[-1].mean(0)

@@ -42,6 +42,7 @@ class AdaptiveState:
         drift: The recent increments of the mean, as (state,).
         reduced_covariance: See `ReducedRankFilter`.
         error_evidence: The log likelihood of each observation error; see `estimate_errors`.
+        noise_evidence: The same for each multiple of the step's noise; see `noise_multiple`.
         recent_innovations: Some standardised innovations; see `buddy_check`.
         last_reports: The observations whose errors are serially correlated; see `remembered`.
     """
@@ -55,6 +56,7 @@ class AdaptiveState:
     drift: Tensor | None = None
     reduced_covariance: Tensor | None = None
     error_evidence: Tensor | None = None
+    noise_evidence: Tensor | None = None
     recent_innovations: Tensor | None = None
     last_reports: Tensor | None = None
 

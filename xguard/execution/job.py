@@ -9,11 +9,13 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import torch
 import xarray as xr
 
 from xguard.assimilation.method import Method
 from xguard.assimilation.noise import stream_key
 from xguard.assimilation.state import State
+from xguard.dynamics import Dynamics, LabelledStepper
 from xguard.execution.chunking import Chunking
 from xguard.execution.devices import Weights
 from xguard.execution.graph import Graph, ensemble_graph
@@ -26,6 +28,7 @@ from xguard.execution.zarr_writer import ZarrWriter
 from xguard.files import locked
 from xguard.grid.output import field_of
 from xguard.observations.quantities import Quantity
+from xguard.priors.external import Stepping
 from xguard.priors.follmer import SDE
 from xguard.priors.storage import digest
 from xguard.transform import StateTransform
@@ -54,8 +57,36 @@ class Job:
         return f"xguard_{self.transform.model.hash[:16]}"
 
     @cached_property
+    def stepper(self) -> LabelledStepper:
+        gridded, model = self.transform.gridded, self.transform.model
+        assert isinstance(model.prior.dynamics, Dynamics)
+        return LabelledStepper(model.prior.dynamics, gridded, model.signature, self.options.members)
+
+    def behaviour(self) -> str:
+        """Digest what the user's model makes of one frame, since it may call code that we cannot see."""
+        gridded, model = self.transform.gridded, self.transform.model
+        if not isinstance(model.prior, Stepping):
+            return ""
+        phase = torch.tensor(gridded.clock.phase(gridded.steps[-1:]))
+        frame = torch.tensor(np.asarray(gridded.states(gridded.steps[-1:], 0))[:1, 0])
+        anomalies = self.transform.climatology.encode(frame, phase).nan_to_num()
+        state, first = model.prior.climatology.decode(anomalies, phase).numpy(), np.zeros(1, int)
+        once, again = (
+            self.stepper.advanced(state, int(gridded.steps[-1]), 0, first) for _ in range(2)
+        )
+        # A stochastic model shows nothing in this way.
+        return (
+            digest({}, {"": torch.tensor(once).float()})
+            if np.array_equal(once, again, equal_nan=True)
+            else ""
+        )
+
+    @cached_property
     def weights(self) -> Weights:
         model = self.transform.model
+        if isinstance(prior := model.prior, Stepping):
+            pace = np.diff(self.transform.gridded.clock.phase(np.arange(2)), axis=0)
+            return Weights(prior.calling(self.stepper, torch.tensor(pace)), model.checksum)
         if self.sde is None:
             return Weights(model.prior, model.checksum)
         prior, schedule = self.sde.applied_to(model.prior)
@@ -98,6 +129,7 @@ def execute(
         feedback=options.feedback,
         share=chunking.member_chunks[0] if "realization" in chunks else None,
         rivals=sum(map(len, runs)),
+        start_error=options.start_error,
     )
     labels = np.repeat(gridded.trajectories, len(runs) // len(gridded.trajectories))
     streams = [[stream_key(name, member) for member in options.members] for name in labels]
@@ -184,7 +216,7 @@ def _stored(
     earlier = store.earlier()
     # The first stores did not record the user's code, so a run that one began is taken on trust.
     if (code := job.transform.model.prior.code) and (not earlier or "code" in earlier):
-        identity["code"] = digest({"code": code}, {})
+        identity["code"] = digest({"code": code + job.behaviour()}, {})
     repeated = identity.items() <= earlier.items()
     # A run that resumes keeps its tasks, whatever the cluster is now.
     identity["chunks"] = earlier["chunks"] if repeated else asdict(chunking)
@@ -198,7 +230,7 @@ def _stored(
     for name in names:
         space = [dim for dim in skeleton[name].dims if dim in gridded.axes.space]
         order = field_of(elements, gridded, name).values
-        fields[name] = order.reshape(order.shape[-len(space) :])
+        fields[name] = order.reshape(order.shape[order.ndim - len(space) :])
         cases = skeleton[name].shape[1 : -1 - len(space)]
         sizes = chunking.member_chunks[0], *(1 for _ in cases), frames
         sizes = tuple(min(n, most) for n, most in zip(sizes, skeleton[name].shape, strict=False))

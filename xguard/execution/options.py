@@ -13,6 +13,7 @@ from dask.utils import format_bytes
 from xguard.arguments import chosen_seed, refuse, whole_number
 from xguard.execution.devices import check_device
 from xguard.execution.store import Store
+from xguard.grid.deviations import deviations_on
 from xguard.grid.gridded import Gridded
 
 Chunks: TypeAlias = Mapping[Hashable, int] | int | str | None
@@ -37,6 +38,7 @@ class Options:
     store: Store | None = None
     keeps_state: bool = False  # A restart needs the last state.
     feedback: bool = False
+    start_error: np.ndarray | None = None
 
     @property
     def lazy(self) -> bool:
@@ -83,6 +85,10 @@ class Options:
 
     def with_feedback(self, chunks: Chunks) -> "Options":
         return replace(self.at_once("feedback=", chunks), feedback=True)
+
+    def with_start_error(self, gridded: Gridded, given: Any) -> "Options":
+        error = None if given is None else deviations_on(gridded, given, "start_error")
+        return replace(self, start_error=error)
 
     def at_once(self, argument: str, chunks: Chunks) -> "Options":
         """Have the result computed in memory, as this `argument` needs."""

@@ -29,6 +29,7 @@ class InitialCondition:
     adaptive: AdaptiveState = field(default_factory=AdaptiveState)
     phase: np.ndarray = field(default_factory=lambda: np.empty((1, 0, 2)))
     approach: Callable[[np.ndarray], "Segment"] | None = None
+    own: bool = False  # The frames are a filter's own, and so have no error of measurement.
 
     def of_members(self, members: slice) -> "InitialCondition":
         return replace(self, frames=of_rows(self.frames, members))
@@ -120,3 +121,4 @@ class SharedInputs:
     feedback: bool = False
     share: int | None = None
     rivals: int = 1
+    start_error: np.ndarray | None = None  # It is in the data's units, or None to estimate it.

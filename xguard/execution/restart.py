@@ -82,9 +82,13 @@ class Restart:
         adaptive = self.adaptive[trajectory]
         if self.frames.ds.attrs["xguard_model_hash"] not in (model.hash, model.checksum):
             # The rest of what the filter learned holds only for the model that it ran.
-            kept = {k: getattr(adaptive, k) for k in ("inflation", "monitor", "error_evidence")}
-            adaptive = AdaptiveState(**kept)
-        return InitialCondition(states, cold=False, adaptive=adaptive)
+            names = ["inflation", "monitor", "error_evidence"]
+            # The user's own model is scaled anew by each start, and is still the same model.
+            names += (
+                [] if model.prior.has_climate else ["noise_evidence", "localisation", "updates"]
+            )
+            adaptive = AdaptiveState(**{name: getattr(adaptive, name) for name in names})
+        return InitialCondition(states, cold=False, adaptive=adaptive, own=True)
 
 
 class RestartFile:

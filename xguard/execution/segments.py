@@ -17,6 +17,7 @@ from xguard.observations.background_error import Backgrounds
 from xguard.observations.likelihood_series import LikelihoodSeries
 from xguard.observations.preprocessing import AnalysisInputs
 from xguard.observations.window import consecutive
+from xguard.priors.external import DynamicsPrior
 
 MOST_PARTIAL = 8  # It is worth going through this many frames with holes to reach the period.
 MOST_UNREAD = 2**26  # A task may look for its start among frames with this many values.
@@ -119,6 +120,13 @@ def plan_segment(
         known = gridded.states(known_steps, trajectory)
     if not job.method.sequential:
         _require_complete_start(job, origin, known, first)
+    if origin.cold and isinstance(transform.model.prior, DynamicsPrior):
+        given = known[:, :1] if begin in known_steps[:1] else np.full((1, 1, gridded.size), np.nan)
+        if np.isnan(given[..., transform.domain]).any():
+            raise ValueError(
+                f"Your model needs a whole state to start from, at or before {gridded.clock.text(first)}. "
+                "Give one, or begin later with time=."
+            )
     steps = np.arange(begin, period[-1] + 1)
     times, phase = gridded.clock.keys(steps)[:, None], transform.phase(steps, trajectory, period)
     held = np.arange(begin - origin.frames.shape[1], begin)

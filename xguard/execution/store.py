@@ -139,7 +139,10 @@ def inputs_of(runs: Sequence[Sequence[Segment]], shared: SharedInputs) -> dict[s
     segments = [segment for own in runs for segment in own]
     likelihoods = [run.likelihoods for _, run in segments if run.likelihoods]
     backgrounds = [error for _, run in segments for error in run.backgrounds.values() if error]
-    return {
+    given = (
+        {} if shared.start_error is None else {"start error": _array_digest([shared.start_error])}
+    )
+    return given | {
         "period": _array_digest([run.times[run.steps >= run.first] for _, run in segments]),
         "start": _array_digest([origin.frames for origin, _ in segments]),
         "forcing": _array_digest([_within_the_year(run.phase) for _, run in segments]),

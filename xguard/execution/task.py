@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from xguard.assimilation.background import BackgroundCovariance
 from xguard.assimilation.method import Method
 from xguard.assimilation.noise import Noise, Purpose
 from xguard.assimilation.propagation import MemberExecutor
+from xguard.assimilation.start_error import excess_noise
 from xguard.assimilation.state import State, Step
 from xguard.execution.cluster import ClusterExecutor, current_worker
 from xguard.execution.devices import CPU, Turn, Weights, describe_device, sampling_on
@@ -116,10 +118,24 @@ def _first_history(
     phase, climatology = torch.tensor(origin.phase), shared.climatology
     shared.range_check(origin.frames, phase, "in the frames that the run starts from")
     frames = climatology.encode(torch.tensor(origin.frames), phase).to(noise.device)
+    error: Tensor | None = None
+    if shared.start_error is not None and not origin.own:
+        error = _in_anomalies(torch.tensor(shared.start_error), origin.frames, phase, climatology)
+    elif not (origin.cold or origin.own):
+        error = excess_noise(prior, frames, phase[:, -1, :2].to(noise.device))
+    if error is not None and bool(error.any()):
+        draws = noise.at(int(run.times[0, 0]), Purpose.START_ERROR)(frames[0].numel())
+        frames = prior.tied(frames + error.to(noise.device) * draws.unflatten(1, frames.shape[1:]))
     if not origin.cold:
         return frames.expand(len(noise.members), -1, -1)
     normal = noise.at(int(run.times[0, 0]), Purpose.START)
     return prior.start(phase[:, 0, :2].to(noise.device), normal, frames[:, 0])
+
+
+def _in_anomalies(error: Tensor, frames: Any, phase: Tensor, climatology: Climatology) -> Tensor:
+    """Transform the `error` of `frames`, by the slope over one error either side."""
+    above, below = (climatology.encode(torch.tensor(frames) + e, phase) for e in (error, -error))
+    return ((above - below) / 2).nan_to_num()
 
 
 def _known(run: Run, row: int) -> np.ndarray | None:

@@ -1,8 +1,8 @@
 """Which coordinate is which: by CF attributes, and by common names where they are missing."""
 
 import re
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cf_xarray  # noqa: F401  (registers .cf)
@@ -13,6 +13,7 @@ from xguard.arguments import listed
 
 UNNAMED = "unnamed"
 MEMBER_DIMS = ("realization", "member", "number", "member_id")
+LEAD_DIMS = ("step", "forecast_period", "lead_time", "lead", "prediction_timedelta")
 NAMES = {
     "time": ("time", "valid_time", "date", "datetime", "timestamp", "times", "t"),
     "latitude": ("lat", "latitude", "lats", "nav_lat", "xlat"),
@@ -112,6 +113,11 @@ class Axes:
     variables: tuple[Hashable, ...]  # These make up the state, and are sorted by name.
     left_out: tuple[Hashable, ...]  # These change with time, but are not fields on the grid.
 
+    def with_variables(self, names: Sequence[Hashable]) -> "Axes":
+        variables = tuple(sorted({*self.variables, *names}, key=str))
+        left_out = tuple(name for name in self.left_out if name not in names)
+        return replace(self, variables=variables, left_out=left_out)
+
 
 def find_axes(ds: xr.Dataset) -> Axes:
     time = find(ds, "time")
@@ -156,3 +162,38 @@ def find_axes(ds: xr.Dataset) -> Axes:
     variables = sorted(on_grid, key=str)
     left_out = tuple(v for v in varying if v not in variables)
     return Axes(time, time_dim, member, trajectory, space, level, tuple(variables), left_out)
+
+
+def find_parameters(ds: xr.Dataset) -> list[Hashable]:
+    """Find the real numbers that differ between members, and have no space dimension."""
+    axes = find_axes(ds)
+    others = {axes.member, axes.trajectory, axes.time_dim}
+    real = (name for name, own in ds.data_vars.items() if own.dtype.kind == "f")
+    return [name for name in real if axes.member in ds[name].dims and set(ds[name].dims) <= others]
+
+
+def on_valid_times(data: xr.Dataset | xr.DataArray) -> Any:
+    """Give a state at one time, or a forecast that lies along its leads, an axis of valid times."""
+    if (time := find(ds := as_dataset(data), "time")) is None:
+        return data
+    leads = [d for d in ds.dims if d in ds.coords and d in LEAD_DIMS and d not in ds[time].dims]
+    if not leads and ds[time].ndim < 2:
+        return data if ds[time].ndim else data.expand_dims(time)
+    if starts := [d for d in ds[time].dims if d not in LEAD_DIMS and ds.sizes[d] > 1]:
+        raise ValueError(
+            f"The data hold forecasts from {ds.sizes[starts[0]]} starts. Select one, as with "
+            f".isel({starts[0]}=-1)."
+        )
+    data = data.squeeze([d for d in ds[time].dims if d not in LEAD_DIMS])
+    if not leads:  # The valid time was on the start and the lead.
+        return data
+    lead = xr.decode_cf(ds[[leads[0]]], decode_timedelta=True)[leads[0]]
+    if holds_dates(ds[time]) and lead.dtype.kind != "m":
+        raise ValueError(
+            f"The leads {leads[0]!r} are plain numbers. Give them units, like 'hours'."
+        )
+    valid = data[time].values + (
+        lead.values.astype("m8[us]").astype(object) if data[time].dtype == object else lead.values
+    )
+    data = data.drop_vars(time).assign_coords({time: (leads[0], valid)})
+    return data.swap_dims({leads[0]: time})

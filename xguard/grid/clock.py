@@ -84,6 +84,13 @@ class Clock:
             return np.floor(named / self.step + NO_TIE).astype(np.int64)
         return index + int(np.floor(self.origin / self.step + NO_TIE))
 
+    def step_of(self, key: int) -> int:
+        """Return the index whose key this is."""
+        index = 0
+        for _ in range(4):  # Keys may count leap days that the calendar lacks.
+            index += key - int(self.keys(np.array([index]))[0])
+        return index
+
     def phase(self, index: np.ndarray) -> np.ndarray:
         """Return the time in years and the fraction of the day, (steps, 2), or zeros if undated."""
         if self.calendar is None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor, nn
 
 
@@ -60,3 +61,9 @@ class Geometry(nn.Module):
     def elements(self, cells: Tensor) -> Tensor:
         """Index all variables at `cells` (..., k) in a state, as (..., variables * k)."""
         return torch.cat([cells + v * self.cells for v in range(self.variables)], -1)
+
+
+def nearest(points: Tensor, among: Tensor, places: Tensor, count: int) -> Tensor:
+    """Return the `count` indices `among` those given that lie nearest each of `places`, or -1."""
+    found = KDTree(points[among], balanced_tree=False).query(points[places], count)[1]
+    return torch.cat([among, among.new_full((1,), -1)])[torch.from_numpy(found)]

@@ -25,6 +25,7 @@ from xguard.grid.units import conversion_between
 from xguard.grid.variables import is_rain
 from xguard.grid.vertical import Vertical
 
+ASSIMILATION_WINDOW = DAY / 4  # A lone instant takes the observations within half of this.
 UNMASKED_FILL = 9e36  # NetCDF leaves more than this in floats that were never written.
 
 
@@ -35,7 +36,8 @@ class Gridded:
     Without a signature, `step` is the time step that the data must have, if any.
 
     A state is a row of channels, each a field on the grid: one for each level of each variable.
-    `channels` holds each variable's. The variables named in `forcing` are no part of it.
+    `channels` holds each variable's. The variables named in `forcing` are no part of it. Each of the
+    `parameters`, which has no space dimension, is a channel with one value everywhere.
     """
 
     def __init__(
@@ -44,11 +46,15 @@ class Gridded:
         signature: Signature | None = None,
         step: float | None = None,
         forcing: Collection[Hashable] = (),
+        parameters: Collection[Hashable] = (),
     ) -> None:
         self.original = data
         forcing = signature.forcing if signature else forcing
         self.ds = as_dataset(data).drop_vars(forcing, errors="ignore")
         self.axes = find_axes(self.ds)
+        wanted = signature.parameters if signature else parameters
+        self.parameters = [name for name in self.ds.data_vars if name in wanted]
+        self.axes = self.axes.with_variables(self.parameters)
         self.placement = place_grid(self.ds, self.axes)
         self.grid = self.placement.grid
         self.variables = self.axes.variables
@@ -204,7 +210,7 @@ class Gridded:
             field = self.ds[name].variable.isel(chosen, missing_dims="ignore")
             field = field if field.chunks else field.compute()
             sizes = {axes.member or "realization": members, axes.time_dim: len(rows)}
-            blocks.append(self._flat(field, sizes))
+            blocks.append(self.flat(field, sizes))
         states = np.concatenate(blocks, 2)
         return np.where(abs(states) < UNMASKED_FILL, states, np.nan)
 
@@ -216,9 +222,9 @@ class Gridded:
                 f"{name!r} is on {listed(field.dims)}, and the grid on "
                 f"{listed(self.placement.dims)}. Give it as one field on the grid."
             )
-        return require_no_marks(self._flat(field, {}), name, "of the grid")
+        return require_no_marks(self.flat(field, {}), name, "of the grid")
 
-    def _flat(self, field: xr.Variable, leading: dict[Hashable, int]) -> Any:
+    def flat(self, field: xr.Variable, leading: dict[Hashable, int]) -> Any:
         """Flatten `field` to (*leading, channels * cells), in canonical order."""
         orders = dict(zip(self.placement.dims, self.placement.order, strict=True))
         if self.axes.level in field.dims:
@@ -230,3 +236,17 @@ class Gridded:
                 values = values[(slice(None),) * axis + (order,)]
         values = values.reshape(*leading.values(), int(np.prod(values.shape[len(leading) :])))
         return values.astype(np.result_type(values.dtype, np.float32))
+
+
+def window_of(ds: xr.Dataset) -> float:
+    """Return the span of time that the one frame of `ds` stands for, in place of a step."""
+    axes = find_axes(ds)
+    labels, bounds = ds[axes.time].values, bounds_of(ds[axes.time])
+    if bounds in ds.variables and (span := float(np.ptp(to_numbers(ds[bounds].values.ravel())))):
+        return span
+    if calendar_of(labels) is None and labels.dtype.kind != "m":
+        return 1.0 if labels.dtype.kind in "iu" else 1e-4 * max(1.0, abs(float(labels[0])))
+    means = (
+        time_method(ds[v].attrs) not in (None, "point") or is_rain(ds[v]) for v in axes.variables
+    )
+    return DAY if any(means) else ASSIMILATION_WINDOW

@@ -72,6 +72,10 @@ def field_of(samples: Any, gridded: Gridded, name: Hashable) -> xr.Variable:
     leading = ("realization", "trajectory", axes.time_dim)
     channels = gridded.channels[gridded.variables.index(name)]
     values = samples[..., channels.start * grid.cells : channels.stop * grid.cells]
+    if name in gridded.parameters:
+        # Every cell of the domain has the value, and the others have NaN.
+        field = xr.Variable(leading, np.nanmax(values, -1))
+        return field if axes.trajectory else field.isel(trajectory=0)
     inverses, shape = dict(zip(placement.dims, placement.inverse, strict=True)), grid.shape
     if axes.level in own:
         inverses, shape = {axes.level: gridded.level_inverse} | inverses, (len(channels), *shape)

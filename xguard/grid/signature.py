@@ -21,7 +21,7 @@ class Signature:
 
     `days` are the days of the year that the record had. `levels` holds the `Vertical` values of
     each variable that has several. `forcing` maps the forcings that vary in time to their units.
-    `step` is `lag` steps of the record.
+    `step` is `lag` steps of the record. `parameters` are variables that have no space dimension.
     """
 
     grid: Grid
@@ -33,6 +33,7 @@ class Signature:
     levels: dict[str, list[float]] = field(default_factory=dict)
     forcing: dict[str, str | None] = field(default_factory=dict)
     lag: int = 1
+    parameters: tuple[str, ...] = ()
 
     def days_from_known(self, clock: Clock, index: np.ndarray) -> np.ndarray:
         """Return how far each step lies outside the seasons of the record, or zero within them."""

@@ -128,7 +128,10 @@ def _implausible(rows: pd.DataFrame, transform: StateTransform, until: float) ->
         if is_air_temperature(transform.gridded.ds[name])
         else 0.0
     )
-    if extent and (fault := units_fault(rows, extent, allowance)):
+    # A state without a climate says how large the values are only for a while.
+    known = transform.model.prior.has_climate
+    near = rows if known else rows[rows["step"] == rows["step"].min()]
+    if extent and (fault := units_fault(near, extent, allowance)):
         typical = transform.inverse(np.array([rows["climate_mean"].median()]), variable[:1])[0]
         raise ValueError(
             f"Most observations of {name!r} are {fault} the grid's values: their median is "
@@ -141,4 +144,4 @@ def _implausible(rows: pd.DataFrame, transform: StateTransform, until: float) ->
         rows["climate_std"].to_numpy(float), variable
     )
     beyond = (measured < lower - 3 * np.abs(slack)) | (measured > upper + 3 * np.abs(slack))
-    return far_from_climate(rows, allowance, until) | beyond
+    return (far_from_climate(rows, allowance, until) & known) | beyond

@@ -105,7 +105,7 @@ def fit_autoregression(
     frames: Frames, geometry: Geometry, *, order: int | None, homogeneous: bool
 ) -> tuple[Autoregression, Tensor]:
     """Fit stable dynamics, and return their residuals too, at the size of held-out ones."""
-    dynamics, ratio = _fit_stencil(frames, geometry, order, homogeneous)
+    dynamics, ratio = fit_stencil(frames, geometry, order, homogeneous)
     residuals = dynamics.residuals(frames)
     if not homogeneous:  # Modes would make one place differ from another.
         dynamics.large_scales, more = fit_large_scales(frames, dynamics.order, residuals, geometry)
@@ -116,13 +116,14 @@ def fit_autoregression(
     return dynamics, residuals.mul_(ratio)
 
 
-def _fit_stencil(
-    frames: Frames, geometry: Geometry, order: int | None, homogeneous: bool
+def fit_stencil(
+    frames: Frames, geometry: Geometry, order: int | None, homogeneous: bool, *, stable: bool = True
 ) -> tuple[Autoregression, Tensor]:
     """Fit the local dynamics, and return each variable's ratio of held-out to in-sample error.
 
     Each cell's stencil is shrunk towards one shared by all cells, the more so the farther and older
-    the predictor. The ridge, and `order` if None, are cross-validated.
+    the predictor. The ridge, and `order` if None, are cross-validated. Dynamics that are to be run on
+    their own are made `stable`.
     """
     offsets, partners = _stencil(geometry), _partners(frames, geometry)
     sources = _sources(geometry, offsets, partners)
@@ -151,7 +152,8 @@ def _fit_stencil(
     # A weak ridge may leave growth in fine patterns that the record never shows.
     for stronger in RIDGES[step::2]:
         dynamics = Autoregression(geometry, offsets, problem.solve(order, stronger), None, partners)
-        if (growth := _growth(dynamics, geometry, rough=stronger < RIDGES[-2])) < 1.01:
+        growth = _growth(dynamics, geometry, rough=stronger < RIDGES[-2]) if stable else 0
+        if growth < 1.01:
             break
     _damp(dynamics, growth)
     return dynamics, errors(order, stronger) / problem.in_sample_error(order, stronger)

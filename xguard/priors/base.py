@@ -1,8 +1,9 @@
 """The interface of a prior, and its registry."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,25 @@ if TYPE_CHECKING:
 
 ABSENT = 1e4
 """The noise level of a frame that is left out of a window. Its value is given as zero."""
+
+
+@dataclass(frozen=True)
+class NoiseBelief:
+    """What is known, before any innovation, of the multiple of Q that is added to a step's mean.
+
+    It is `usual` unless the innovations say otherwise. Its logarithm has about the standard
+    deviation `width`, which is zero if it is given and infinite if nothing is known.
+    """
+
+    usual: float
+    width: float
+
+
+class Cases(NamedTuple):
+    """Whose rows a history has: each one's `stream` of noise, and the key of the time to make."""
+
+    streams: Sequence[int]
+    times: Sequence[int]
 
 
 class Conditioner(Protocol):
@@ -66,6 +86,12 @@ class Prior(nn.Module, ABC):
     networks: ClassVar[Mapping[str, float]] = {}
     """The networks to train, in order, each with its share of the budget."""
 
+    noise_belief: NoiseBelief | None = None
+    """This is set if a draw is just the mean plus a sample of Q, whose size a filter may adapt."""
+
+    has_climate = True
+    """This is False if the climatology only scales the values, and no record stands behind it."""
+
     network_cells = 0
     """The cells on which its networks run, by which members are batched. Zero means no network."""
 
@@ -92,6 +118,14 @@ class Prior(nn.Module, ABC):
     def facts(self) -> dict[str, str]:
         """Return any lines of its own for a model's description."""
         return {}
+
+    def of(self, cases: Cases) -> "Prior":
+        """Return the prior of these rows, if a step depends on the member or on the very time."""
+        return self
+
+    def tied(self, frames: Tensor) -> Tensor:
+        """Give each parameter in `frames` (..., state) one value, after a local update."""
+        return frames
 
     @abstractmethod
     def mean(self, history: Tensor, phase: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 
 import torch
 import torch.nn.functional as F
@@ -144,7 +145,12 @@ class Separable(Level):
 
 
 class Covariance(nn.Module):
-    """A sum of levels. `nugget` (state,) is the standard deviation of white noise on top."""
+    """A sum of levels. `nugget` (state,) is the standard deviation of white noise on top.
+
+    All of it is multiplied by `multiple`, which a filter adapts, and which is never saved.
+    """
+
+    multiple = 1.0
 
     def __init__(self, patches: Sequence[Level], nugget: Tensor) -> None:
         super().__init__()
@@ -169,21 +175,29 @@ class Covariance(nn.Module):
         product = states * self.nugget**2
         for level in self.patches:
             product = product + level.expand(level.project(states), self.size)
-        return product
+        return self.multiple * product
 
     def sample(self, normal: Normal) -> Tensor:
         """Draw (members, state) from N(0, F Fᵀ + diag(nugget²))."""
         parts = [level.expand(normal(level.columns), self.size) for level in self.patches]
         if self.white or not parts:
             parts.append(self.nugget * normal(self.size))
-        return sum(parts[1:], parts[0])
+        return self.multiple**0.5 * sum(parts[1:], parts[0])
 
     def variance(self) -> Tensor:
-        return sum((level.variance(self.size) for level in self.patches), self.nugget**2)
+        parts = (level.variance(self.size) for level in self.patches)
+        return self.multiple * sum(parts, self.nugget**2)
 
     def scaled(self, factor: Tensor) -> "Covariance":
         """Return the covariance of `factor` (state,) times the variable."""
+        factor = factor * self.multiple**0.5
         return Covariance([level.scaled(factor) for level in self.patches], self.nugget * factor)
+
+    def times(self, factor: float) -> "Covariance":
+        """Return a multiple of this covariance, without copying its factor."""
+        other = copy(self)
+        other.multiple = self.multiple * factor
+        return other
 
     def observed(self, rows: Tensor, columns: Tensor, weights: Tensor, count: int) -> "Covariance":
         """Return the covariance of A x, if A has `count` rows and `weights` at (`rows`, `columns`).
@@ -199,7 +213,9 @@ class Covariance(nn.Module):
             for entry, tile, factor in touched
             for patches in _packed(tile, rows[entry], factor * weights[entry, None], count)
         ]
-        return Covariance(levels, weights.new_zeros(count, dtype=torch.float64))
+        return Covariance(levels, weights.new_zeros(count, dtype=torch.float64)).times(
+            self.multiple
+        )
 
     def among(self, elements: Tensor) -> "Covariance":
         """Return the covariance of these `elements` alone."""
@@ -221,7 +237,7 @@ class Covariance(nn.Module):
             else:
                 pairs = (index[:, :, None] * self.size + index[:, None]).flatten()
                 total.view(-1).scatter_add_(0, pairs, (level.factor @ level.factor.mT).flatten())
-        return total
+        return total.mul_(self.multiple)
 
 
 def _packed(tile: Tensor, row: Tensor, factor: Tensor, count: int) -> Iterator[Patches]:

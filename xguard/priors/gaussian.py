@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from xguard.grid.geometry import Geometry
 from xguard.priors.anamorphosis import Limits, anamorphosis, find_bounds
 from xguard.priors.autoregression import Autoregression, fit_autoregression, memory, shifted
-from xguard.priors.base import PRIORS, Conditioner, Prior
+from xguard.priors.base import PRIORS, Conditioner, NoiseBelief, Prior
 from xguard.priors.climatology import Climatology, fit_climatology, is_homogeneous, plain_cycles
 from xguard.priors.covariance import Covariance, Normal
 from xguard.priors.forced_response import Response, fit_response
@@ -37,6 +37,7 @@ class GaussianPrior(Prior):
 
     kind = "gaussian"
     window = 9
+    noise_belief = NoiseBelief(1.0, 0.2)  # Some spells of weather are calmer than others.
     static: Tensor | None
 
     def __init__(

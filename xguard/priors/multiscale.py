@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xguard.grid.geometry import Geometry
+from xguard.grid.tiling import bumps
 from xguard.priors.covariance import Separable
-from xguard.priors.tiling import bumps
 
 FINEST = 0.75  # The shortest length is this share of the spacing.
 SAMPLE = 48  # The likelihood is that of independent samples of this many cells.

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xguard.grid.geometry import Geometry
+from xguard.grid.tiling import Tiling, tile
 from xguard.priors.covariance import Circulant, Covariance, Level, Patches
 from xguard.priors.frames import pieces
 from xguard.priors.multiscale import NEGLIGIBLE, fit_separable, likeliest_weights, round_one_cell
 from xguard.priors.search import descend
-from xguard.priors.tiling import Tiling, tile
 
 DENSE_LIMIT = 2048  # Up to this many state elements, the tapered covariance is kept whole.
 LEVEL_LIMIT = 2**24  # One level of patches holds at most this many values.

@@ -10,9 +10,9 @@ from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
-from scipy.spatial import KDTree
 from torch import Tensor
 
+from xguard.grid.geometry import nearest
 from xguard.priors.frames import pieces
 from xguard.priors.multiscale import Multiscale
 
@@ -56,7 +56,7 @@ class Vecchia:
         self.earlier = torch.full((count, EARLIER), -1)
         for first, stop in pairwise(self.ends):
             own = self.order[first:stop]
-            self.earlier[own] = self._nearest(self.order[:first], own, EARLIER)
+            self.earlier[own] = nearest(points, self.order[:first], own, EARLIER)
 
     def among_seen(self, kernel: Multiscale, seen: Tensor, most: int) -> Regressions:
         """Regress at `most` so many of the `seen` places on earlier ones that are seen too."""
@@ -69,9 +69,9 @@ class Vecchia:
         """Regress each of the `holes` on earlier places, and on the nearest that were seen."""
         places = self.order[holes[self.order]]
         earlier = self.earlier[places]
-        nearest = self._nearest(seen.nonzero()[:, 0], places, NEAREST_SEEN)
-        repeated = (nearest[:, :, None] == earlier[:, None]).any(2)
-        neighbours = earlier.where((seen | holes)[earlier], -1), nearest.where(~repeated, -1)
+        near = nearest(self.points, seen.nonzero()[:, 0], places, NEAREST_SEEN)
+        repeated = (near[:, :, None] == earlier[:, None]).any(2)
+        neighbours = earlier.where((seen | holes)[earlier], -1), near.where(~repeated, -1)
         return self._regressions(kernel, places, torch.cat(neighbours, 1))
 
     def fill(self, holes: Regressions, values: Tensor, noise: Tensor | None = None) -> None:
@@ -81,10 +81,6 @@ class Vecchia:
         for rows in map(slice, [0, *stops], stops):
             drawn = 0 if noise is None else holes.deviation[rows, None] * noise[rows]
             values[holes.places[rows]] = holes.mean(values, rows) + drawn
-
-    def _nearest(self, among: Tensor, places: Tensor, count: int) -> Tensor:
-        found = KDTree(self.points[among], balanced_tree=False).query(self.points[places], count)[1]
-        return F.pad(among, (0, 1), value=-1)[torch.from_numpy(found)]
 
     def _regressions(self, kernel: Multiscale, places: Tensor, neighbours: Tensor) -> Regressions:
         index, weights, deviation = torch.cat([neighbours, places[:, None]], 1), [], []

@@ -32,6 +32,14 @@ def split(record: Record) -> tuple[list[int], list[int]]:
     return sorted(set(range(count)) - set(held)), held
 
 
+def complete_anomalies(record: Record, base: Prior) -> Frames:
+    """Read as much of the record as fits in memory, as anomalies with their holes filled."""
+    blocks = affordable(record, range(len(record.block_lengths)))
+    frames, holed = record.read(blocks).usable(base.climatology.domain)
+    frames = base.climatology.standardise(frames)
+    return completed(frames, base.geometry)[0] if holed else frames
+
+
 class TrainingData:
     """Standardised windows on `device`. No window reaches across the split or a gap.
 

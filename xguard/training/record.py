@@ -109,6 +109,13 @@ class GriddedRecord:
         forced = torch.from_numpy(np.concatenate(drivers)) if drivers else None
         return Frames(*map(torch.from_numpy, arrays)).replacing(drivers=forced)
 
+    def whereabouts(self, frames: Frames) -> np.ndarray:
+        """Return the step, the trajectory and the member of each of `frames`, as (3, frames)."""
+        stride, position = self.steps[-1] - self.steps[0] + 2, frames.position.numpy()
+        series, within = np.divmod(position - self.steps[0], stride)
+        cases = np.array([(case, member or 0) for case, member in self.cases])
+        return np.vstack([within + self.steps[0], cases[series].T])
+
     def _require_plausible(self, values: np.ndarray, steps: np.ndarray) -> None:
         """Refuse placeholders and wild values, unless the user's `bounds` vouch for them."""
         gridded, clock = self.gridded, self.gridded.clock

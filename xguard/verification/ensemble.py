@@ -14,7 +14,7 @@ from xguard.arguments import listed
 from xguard.grid.axes import MEMBER_DIMS, as_dataset, find
 from xguard.grid.calendars import to_numbers
 from xguard.grid.clock import find_clock
-from xguard.grid.gridded import Gridded
+from xguard.grid.gridded import Gridded, window_of
 from xguard.grid.output import FORECAST_COORDINATES
 from xguard.transform import StateTransform
 
@@ -61,7 +61,7 @@ class ScoredEnsemble:
         self.starts = None
         if START in self.frames.coords:
             self.starts = self.gridded.clock.index_of(self.frames[START].values).round().astype(int)
-        if self.model:
+        if self.model and self.model.prior.has_climate:
             # The ensemble may be only part of the model's grid, or of its variables.
             with suppress(ValueError):
                 whole = Gridded(self.gridded.ds, self.model.signature)
@@ -71,8 +71,7 @@ class ScoredEnsemble:
         """Find the time step, which is the model's even if only some of its frames were kept."""
         distinct, step = np.unique(times), self.model.signature.step if self.model else 0
         own = find_clock(distinct)[0].step if len(distinct) > 1 else step
-        if not own:
-            raise ValueError("One frame does not show the time step. Give more frames, or model=.")
+        own = own or window_of(self.frames)
         return step if step and abs(own / step - round(own / step)) < 1e-3 else own
 
     @cached_property

@@ -1,0 +1,67 @@
+"""Adaptive additive inflation: the multiple of Q that makes the recent innovations most likely.
+
+A model's error shows in the innovations with the shape of A Q Aᵀ. So does an ensemble that has lost
+the state, which the same noise then widens until the observations can pull it back.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from xguard.assimilation.likelihood import Likelihood
+from xguard.assimilation.linalg import BLOCK, DIRECT_LIMIT, CovarianceSum, ProjectedCovariance
+from xguard.priors.base import NoiseBelief
+
+MULTIPLES = torch.logspace(-5, 3, 129, dtype=torch.float64)
+EVIDENCE_RETENTION = 0.95  # Each frame keeps this share of the earlier log likelihood.
+# No multiple is held to be less likely than this, so that the past is soon forgiven.
+LEAST_LOG_LIKELIHOOD = -30.0
+SPARING = 0.5  # A multiple that nothing is known of has the prior density of this negative power.
+MOST_WEIGHED = 256
+
+
+def noise_multiple(belief: NoiseBelief, evidence: Tensor | None, *, observed: bool = True) -> float:
+    """Return the geometric mean of the posterior, given the log likelihood `evidence`.
+
+    A fitted Q is right on average, so it holds again at a step that is not `observed`.
+    """
+    unknown = math.isinf(belief.width)
+    if evidence is None or not belief.width or not (observed or unknown):
+        return belief.usual
+    logs = MULTIPLES.log()
+    # The tails are heavy, since a filter may need far more noise than any spell of weather has.
+    prior = -SPARING * logs if unknown else -2 * ((logs / belief.width) ** 2 / 3).log1p()
+    return math.exp((evidence.cpu() + prior).softmax(0) @ logs)
+
+
+def noise_evidence(
+    earlier: Tensor | None, innovation: Tensor, noise: ProjectedCovariance, forecast: CovarianceSum
+) -> Tensor:
+    """Add the log likelihood of each multiple of `noise`, given the mean `innovation` (count,).
+
+    `forecast` holds the terms of the forecast's own covariance.
+    """
+    count, likelihood = len(innovation), noise.likelihood
+    rows = torch.arange(
+        min(count, BLOCK) if count > DIRECT_LIMIT else count, device=innovation.device
+    )
+    rows = rows[:: math.ceil(len(rows) / MOST_WEIGHED)]
+    if count > DIRECT_LIMIT:
+        noise = noise.blocks[0]
+        forecast = [(w, t.blocks[0]) for w, t in forecast if isinstance(t, ProjectedCovariance)]
+    fixed = sum((w * t.matrix[rows[:, None], rows] for w, t in forecast), _errors(likelihood, rows))
+    fixed.diagonal().mul_(1 + 1e-6)
+    root, shape = torch.linalg.cholesky(fixed), noise.matrix[rows[:, None], rows]
+    half = torch.linalg.solve_triangular(root, shape, upper=False)
+    spectrum, turn = torch.linalg.eigh(torch.linalg.solve_triangular(root, half.T, upper=False))
+    white = torch.linalg.solve_triangular(root, innovation[rows, None].double(), upper=False)
+    total = 1 + MULTIPLES.to(root.device)[:, None] * spectrum.clamp_min(0)
+    latest = -0.5 * (total.log() + (turn.T @ white)[:, 0] ** 2 / total).sum(1)
+    evidence = latest if earlier is None else EVIDENCE_RETENTION * earlier + latest
+    return (evidence - evidence.max()).clamp_min(LEAST_LOG_LIKELIHOOD)
+
+
+def _errors(likelihood: Likelihood, rows: Tensor) -> Tensor:
+    shared = likelihood.shared[rows].double()
+    return likelihood.variance[rows].double().diag().addmm_(shared, shared.T)
