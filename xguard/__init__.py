@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from xguard.api.forecast import forecast
     from xguard.api.learn_bias import learn_bias
     from xguard.api.verify import verify
+    from xguard.assimilation.tuning import EnsembleFilter
     from xguard.catalogue import load
     from xguard.diagnostics.statistics import stats
     from xguard.dynamics import Dynamics
@@ -37,6 +38,7 @@ __all__ = [
     "Amortised",
     "Architecture",
     "Dynamics",
+    "EnsembleFilter",
     "Guard",
     "Guidance",
     "Interpolant",
@@ -65,6 +67,7 @@ _HOMES = {
     "Amortised": "guard.autoregressive",
     "Architecture": "nn.network",
     "Dynamics": "dynamics",
+    "EnsembleFilter": "assimilation.tuning",
     "Guard": "guard.autoregressive",
     "Guidance": "guard.reconstruction_guidance",
     "Interpolant": "priors.interpolant",

@@ -92,7 +92,8 @@ def assimilate(
             and departures before and after. The result is then computed at once.
         restart: A NetCDF file that carries a cycle from call to call. If it exists, the run
             continues from it; afterwards it is replaced.
-        method: As for `forecast`, or "enkf" for the ensemble Kalman update alone.
+        method: As for `forecast`, "enkf" for the ensemble Kalman update alone, or an
+            `xguard.EnsembleFilter` that fixes the localisation or the inflation.
 
     Returns:
         An ensemble with the dimensions `(realization, [trajectory], time, *space)`, and the table
@@ -175,7 +176,7 @@ def assimilate(
 
         # Sample.
         lag = lag or (0 if ensemble_only else lag)
-        job = Job(transform, choice.for_analysis(used.prior, lag, inputs), options, choice.sde)
+        job = Job(transform, choice.for_analysis(used, lag, inputs), options, choice.sde)
         resumed = earlier if earlier and earlier.continues(steps, used.prior) else None
         runs = plan_analysis(job, steps, inputs, resumed)
         label = partial(labelled_result, job, steps=steps, other_times=table.reports.times)

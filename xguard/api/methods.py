@@ -1,6 +1,6 @@
 """Settle `method=` for one call, and refuse what cannot work before any work is done."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ from xguard.assimilation.coupled import Coupled
 from xguard.assimilation.filter import UPDATES, Filter
 from xguard.assimilation.gain import FEWEST_MEMBERS
 from xguard.assimilation.method import Method
+from xguard.assimilation.tuning import SELF_TUNING, EnsembleFilter
 from xguard.guard.window_method import WINDOW_METHODS, WindowMethod
 from xguard.model import Model
 from xguard.observations.preprocessing import AnalysisInputs
@@ -17,7 +18,7 @@ from xguard.priors.base import Prior
 from xguard.priors.follmer import SDE
 from xguard.priors.gaussian import GaussianPrior, require_small_window
 
-MethodLike: TypeAlias = str | WindowMethod | SDE | None
+MethodLike: TypeAlias = str | EnsembleFilter | WindowMethod | SDE | None
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class MethodChoice:
     update: type[Filter] = Coupled
     window: WindowMethod | None = None
     sde: SDE | None = None
+    fixed: EnsembleFilter = SELF_TUNING
 
     @classmethod
     def of(
@@ -40,6 +42,8 @@ class MethodChoice:
                     "method= out, or pass a model from fit(kind='interpolant')."
                 )
             return cls(sde=method)
+        if isinstance(method, EnsembleFilter):
+            return cls(fixed=method)
         if method is None or (isinstance(method, str) and method in UPDATES):
             return cls(UPDATES[method] if method else Coupled)
         if isinstance(method, str) and method in WINDOW_METHODS:
@@ -47,7 +51,7 @@ class MethodChoice:
         if not isinstance(method, WindowMethod):
             raise ValueError(
                 f"method={method!r} is unknown. Give one of {listed([*UPDATES, *WINDOW_METHODS])}, "
-                "or an xguard.Guard, AllAtOnce, Amortised or SDE."
+                "or an xguard.EnsembleFilter, Guard, AllAtOnce, Amortised or SDE."
             )
         if model:
             model.prior.require_window_denoiser()
@@ -77,9 +81,13 @@ class MethodChoice:
         """Without observations, every filter just draws from the prior."""
         return self.window or Coupled()
 
-    def for_analysis(self, prior: Prior, lag: int | None, inputs: AnalysisInputs) -> Method:
+    def for_analysis(self, model: Model, lag: int | None, inputs: AnalysisInputs) -> Method:
         if self.window is None:
-            return self.update.for_analysis(prior, lag, inputs.reach)
+            length = self.fixed.localisation
+            fixed = replace(
+                self.fixed, localisation=length and length / model.signature.grid.unit_length
+            )
+            return replace(self.update.for_analysis(model.prior, lag, inputs.reach), fixed=fixed)
         if np.isnan(inputs.table["variance"]).any():
             raise ValueError(f"{self.window} cannot estimate the observations' error. Give error=.")
         if inputs.reach:

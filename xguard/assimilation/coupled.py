@@ -48,7 +48,7 @@ class Coupled(Filter):
             # Values that are exact would judge Q by its finest scales, so they do not adapt it.
             adapting = belief and (replace(belief, width=0) if exact and belief.usual else belief)
             update = SquareRootUpdate(
-                prior, [*past, means], prior.covariance, step.time, noise, adapting
+                prior, [*past, means], prior.covariance, step.time, noise, self.fixed, adapting
             )
             likelihood, linear, state = update.prepared(likelihood, state)
         if not likelihood:

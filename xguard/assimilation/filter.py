@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -17,6 +17,7 @@ from xguard.assimilation.noise import Noise, Purpose, centred
 from xguard.assimilation.propagation import MemberExecutor
 from xguard.assimilation.square_root import SquareRootUpdate
 from xguard.assimilation.state import State, Step
+from xguard.assimilation.tuning import SELF_TUNING, EnsembleFilter
 from xguard.priors.base import Prior
 from xguard.priors.covariance import Covariance
 from xguard.registry import Registry
@@ -41,7 +42,8 @@ class Filter(ABC):
     lag: int = 0
     couples: bool = False
     reach: int = 0
-
+    # Its localisation is in the units of the geometry.
+    fixed: EnsembleFilter = field(default=SELF_TUNING, repr=False)
     stride = 1
     sequential = True
     mixes_times = True
@@ -154,7 +156,9 @@ class Filter(ABC):
         if not step.likelihood:
             return state, frame
         zero = Covariance([], torch.zeros_like(frame[0]))
-        update = SquareRootUpdate(prior, [*state.past(self.lag), frame], zero, step.time, noise)
+        update = SquareRootUpdate(
+            prior, [*state.past(self.lag), frame], zero, step.time, noise, self.fixed
+        )
         _, linear, state = update.prepared(step.likelihood, state)
         if not linear:
             return state, frame
@@ -178,7 +182,9 @@ class Filter(ABC):
         together = self.couples and len(frame) >= FEWEST_MEMBERS
         normal = centred(normal) if together else normal
         if likelihood:
-            update = SquareRootUpdate(prior, [*past, frame], covariance, step.time, noise)
+            update = SquareRootUpdate(
+                prior, [*past, frame], covariance, step.time, noise, self.fixed
+            )
             likelihood, linear, state = update.prepared(likelihood, state)
         if not likelihood:
             return state, frame + covariance.sample(normal)

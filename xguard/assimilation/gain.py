@@ -20,16 +20,21 @@ from xguard.priors.covariance import Covariance, Normal, Patches
 MOST_LENGTHS = 6
 FEWEST_MEMBERS = 5  # Fewer members give no usable sample covariance.
 
-_tilings: WeakKeyDictionary[Geometry, list[Tiling]] = WeakKeyDictionary()
+_tilings: WeakKeyDictionary[Geometry, dict[float, Tiling]] = WeakKeyDictionary()
+
+
+def tiling_of(geometry: Geometry, length: float) -> Tiling:
+    known = _tilings.setdefault(geometry, {})
+    if length not in known:
+        known[length] = tile(geometry, length)
+    return known[length]
 
 
 def candidate_tilings(geometry: Geometry) -> list[Tiling]:
     """Return the localisations to choose from: none, then ever tighter ones."""
-    if geometry not in _tilings:
-        lengths = geometry.lengths(2)
-        del lengths[1:2]  # A length as great as the grid's own is no different from none.
-        _tilings[geometry] = [tile(geometry, length) for length in lengths[:MOST_LENGTHS]]
-    return _tilings[geometry]
+    lengths = geometry.lengths(2)
+    del lengths[1:2]  # A length as great as the grid's own is no different from none.
+    return [tiling_of(geometry, length) for length in lengths[:MOST_LENGTHS]]
 
 
 def ensemble_covariance(members: Tensor, tiling: Tiling) -> Covariance:

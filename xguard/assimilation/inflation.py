@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-USUAL = 4.0  # Sampling error calls for a relaxation of about this, over the number of members.
+USUAL = 4.0  # Sampling error calls for a relaxation of this, over itself plus the members.
+WANDERS = 1.5  # A parameter's variance is at least this multiple of that of its estimates.
+RECENCY = 3.0  # The nth estimate of a parameter has a weight of about n to this power.
 LARGEST_RELAXATION = 0.9
 ADAPTATION_RATE = 0.025
 INFLATION_RETENTION = 0.99  # Each update keeps this share of what the innovations have taught.
@@ -40,7 +43,7 @@ class Innovations:
 
 def relaxation_for(inflation: float, members: int) -> float:
     """Return the RTPS relaxation, which is the usual one plus the adaptive `inflation`."""
-    return min(max(USUAL / members + inflation, 0.0), LARGEST_RELAXATION)
+    return min(max(USUAL / (USUAL + members) + inflation, 0.0), LARGEST_RELAXATION)
 
 
 def adapted_inflation(inflation: float, innovations: Innovations, members: int) -> float:
@@ -50,7 +53,7 @@ def adapted_inflation(inflation: float, innovations: Innovations, members: int) 
     slope = float((share * (ratio.clamp_max(LARGEST_INNOVATION**2) - 1)).sum()) / 2
     step = slope / (1 + float(share.square().sum()) / 2)
     moved = INFLATION_RETENTION * inflation + ADAPTATION_RATE * step
-    return relaxation_for(moved, members) - USUAL / members
+    return relaxation_for(moved, members) - USUAL / (USUAL + members)
 
 
 def rtps(before: Tensor, after: Tensor, relaxation: float) -> Tensor:
@@ -64,3 +67,20 @@ def rtps(before: Tensor, after: Tensor, relaxation: float) -> Tensor:
     old, new = (before - before.mean(0)).square().sum(0), anomalies.square().sum(0)
     factor = ((old + 1e-30) / (new + 1e-30)).clamp(1, 1e4) ** (relaxation / 2)
     return after + (factor - 1) * anomalies
+
+
+def inflated_parameters(values: Tensor, earlier: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Keep the spread of `values` (members, parameters) as large as their mean has lately wandered.
+
+    Chance correlations shrink it in every update, and no dynamics regrow it. They also move the
+    mean, which shows how much is really known. `earlier` holds the mean, the variance and the count
+    of the estimates so far, and is returned with this one added.
+    """
+    mean, variance = values.mean(0), values.var(0)
+    centre, wander, count = (mean, 0 * mean, 0 * mean) if earlier is None else earlier
+    rate = (1 + RECENCY) / (1 + RECENCY + count)
+    wander = (1 - rate) * (wander + rate * (mean - centre) ** 2)
+    # Values are in units of the first spread, which no estimate needs to exceed.
+    factor = (WANDERS * wander).clamp_max(1) / variance.clamp_min(1e-30)
+    inflated = mean + (values - mean) * factor.clamp(1, 4).sqrt()
+    return inflated, torch.stack([centre.lerp(mean, rate), wander, count + 1])

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from xguard.assimilation.gain import Gain, candidate_tilings
+from xguard.assimilation.gain import Gain
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance, solve
 from xguard.assimilation.reduced_rank import MOST_OBSERVED, ProjectedModes
@@ -21,7 +21,9 @@ from xguard.priors.covariance import Normal
 
 BLEND_WEIGHTS = (0.0, 0.2, 0.5, 1.0)
 TUNE_EVERY = 8  # After the first few updates, one in this many is used for tuning.
-RETENTION = 0.9
+RETENTION = 0.97
+FEWEST_FOR_QUARTERS = 16
+BALANCE = 0.25  # At most this share of an update's gain is given up for a longer length.
 # Far more members than this have less sampling noise than the estimate of their localisation in
 # time.
 NOISY_MEMBERS = 100
@@ -30,6 +32,21 @@ TUNING_OBSERVATIONS = 1000  # A crowded frame is judged on this many neighbourin
 
 def best(scores: Tensor | None) -> int:
     return 0 if scores is None else int(scores.argmin())
+
+
+def chosen(adaptive: AdaptiveState, tilings: Sequence[Tiling]) -> Tiling:
+    number = best(adaptive.localisation) if adaptive.length is None else adaptive.length
+    return tilings[min(number, len(tilings) - 1)]
+
+
+def _longest_good(scores: Tensor, lasting: float) -> int:
+    """Return the longest length that removes nearly as much error in one step as the best does.
+
+    Tight tapers also disturb the members' balance. That costs in later steps, and the more so the
+    larger the share of their error that is `lasting`, and not fresh noise.
+    """
+    tolerance = BALANCE * lasting * (-scores.min()).clamp_min(0)
+    return int((scores <= scores.min() + tolerance).byte().argmax())
 
 
 def time_localisation(adaptive: AdaptiveState, members: int) -> list[float]:
@@ -51,6 +68,7 @@ def tune(
     forecast: Tensor,
     noise: ProjectedCovariance,
     geometry: Geometry,
+    tilings: Sequence[Tiling],
     exact: ProjectedModes | None,
     normal: Normal,
     frames: Sequence[Tensor] = (),
@@ -61,14 +79,16 @@ def tune(
     """
     updates = adaptive.updates
     unscored = adaptive.localisation is None or (exact and adaptive.blend is None)
-    if not (unscored or updates < 4 or updates % TUNE_EVERY == 0):
+    if not (unscored or updates < 4 or updates % min(TUNE_EVERY, len(forecast) // 2) == 0):
         return adaptive
     turn, inside = updates + updates // TUNE_EVERY, torch.ones_like(forecast[0, 0])
     if len(likelihood) > MOST_OBSERVED:
         near, inside = _district(likelihood, geometry, turn)
         likelihood = likelihood.where(near)
         noise = ProjectedCovariance(noise.likelihood.where(near), noise.covariance)
-    held = torch.arange(len(forecast), device=forecast.device) % 4 == turn % 4
+    # A small ensemble spares only one member, or its length would suit a still smaller one.
+    folds = 4 if len(forecast) >= FEWEST_FOR_QUARTERS else len(forecast)
+    held = torch.arange(len(forecast), device=forecast.device) % folds == turn % folds
     rest = forecast[~held]
     # Signal and noise go through the gain apart, which spares the score their cross term.
     signals = likelihood((forecast[held] - rest.mean(0)).flatten(1))
@@ -95,15 +115,21 @@ def tune(
             total[: len(scores)] += RETENTION * scores[: len(total)]
         return total
 
-    tilings = candidate_tilings(geometry)
-    localisation = added(adaptive.localisation, [error(tiling) for tiling in tilings])
-    blend, agreement, tiling = adaptive.blend, adaptive.agreement, tilings[best(localisation)]
+    changes = [error(tiling) - target.square().sum() for tiling in tilings]
+    localisation = added(adaptive.localisation, changes)
+    spread = signals.square().mean(0).sum()
+    length = _longest_good(
+        localisation, float(spread / (spread + noise.own_variance_bound().sum()))
+    )
+    blend, agreement, tiling = adaptive.blend, adaptive.agreement, tilings[length]
     if exact:
         blend = added(blend, [error(tiling, share) for share in BLEND_WEIGHTS])
     if frames:
         pairs = zip(estimates(frames, tiling)[::-1], map(truth, frames[::-1]), strict=True)
         agreement = added(agreement, [torch.stack([a * b, a * a]).sum((1, 2)) for a, b in pairs])
-    return replace(adaptive, localisation=localisation, blend=blend, agreement=agreement)
+    return replace(
+        adaptive, localisation=localisation, length=length, blend=blend, agreement=agreement
+    )
 
 
 def _district(likelihood: Likelihood, geometry: Geometry, turn: int) -> tuple[Tensor, Tensor]:

@@ -14,10 +14,12 @@ from xguard.assimilation.linalg import BLOCK, DIRECT_LIMIT, CovarianceSum, Proje
 from xguard.priors.base import NoiseBelief
 
 MULTIPLES = torch.logspace(-5, 3, 129, dtype=torch.float64)
-EVIDENCE_RETENTION = 0.95  # Each frame keeps this share of the earlier log likelihood.
+# Each frame keeps one of these shares of the earlier log likelihood. A calm spell soon passes, but
+# the error of a user's model stays.
+PASSING, LASTING = 0.95, 0.99
 # No multiple is held to be less likely than this, so that the past is soon forgiven.
 LEAST_LOG_LIKELIHOOD = -30.0
-SPARING = 0.5  # A multiple that nothing is known of has the prior density of this negative power.
+SPARING = 0.25  # A multiple that nothing is known of has the prior density of this negative power.
 MOST_WEIGHED = 256
 
 
@@ -36,7 +38,11 @@ def noise_multiple(belief: NoiseBelief, evidence: Tensor | None, *, observed: bo
 
 
 def noise_evidence(
-    earlier: Tensor | None, innovation: Tensor, noise: ProjectedCovariance, forecast: CovarianceSum
+    belief: NoiseBelief,
+    earlier: Tensor | None,
+    innovation: Tensor,
+    noise: ProjectedCovariance,
+    forecast: CovarianceSum,
 ) -> Tensor:
     """Add the log likelihood of each multiple of `noise`, given the mean `innovation` (count,).
 
@@ -58,7 +64,8 @@ def noise_evidence(
     white = torch.linalg.solve_triangular(root, innovation[rows, None].double(), upper=False)
     total = 1 + MULTIPLES.to(root.device)[:, None] * spectrum.clamp_min(0)
     latest = -0.5 * (total.log() + (turn.T @ white)[:, 0] ** 2 / total).sum(1)
-    evidence = latest if earlier is None else EVIDENCE_RETENTION * earlier + latest
+    retention = LASTING if math.isinf(belief.width) else PASSING
+    evidence = latest if earlier is None else retention * earlier + latest
     return (evidence - evidence.max()).clamp_min(LEAST_LOG_LIKELIHOOD)
 
 

@@ -8,11 +8,23 @@ from torch import Tensor
 
 from xguard.assimilation.buddy_check import buddy_check
 from xguard.assimilation.divergence import surviving_members
-from xguard.assimilation.gain import FEWEST_MEMBERS, Gain, candidate_tilings, ensemble_covariance
-from xguard.assimilation.inflation import Innovations, adapted_inflation, relaxation_for, rtps
+from xguard.assimilation.gain import (
+    FEWEST_MEMBERS,
+    Gain,
+    candidate_tilings,
+    ensemble_covariance,
+    tiling_of,
+)
+from xguard.assimilation.inflation import (
+    Innovations,
+    adapted_inflation,
+    inflated_parameters,
+    relaxation_for,
+    rtps,
+)
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
-from xguard.assimilation.localisation import BLEND_WEIGHTS, best, time_localisation, tune
+from xguard.assimilation.localisation import BLEND_WEIGHTS, best, chosen, time_localisation, tune
 from xguard.assimilation.model_error import noise_evidence, noise_multiple
 from xguard.assimilation.noise import Noise, Purpose
 from xguard.assimilation.nonlinear import linearised
@@ -24,6 +36,8 @@ from xguard.assimilation.observation_error import (
 )
 from xguard.assimilation.reduced_rank import ProjectedModes, ReducedRankFilter
 from xguard.assimilation.state import AdaptiveState, State
+from xguard.assimilation.tuning import SELF_TUNING, EnsembleFilter
+from xguard.grid.tiling import Tiling
 from xguard.priors.base import NoiseBelief, Prior
 from xguard.priors.covariance import Covariance
 
@@ -44,10 +58,16 @@ class SquareRootUpdate:
     covariance: Covariance
     time: int
     noise: Noise
+    fixed: EnsembleFilter = SELF_TUNING
     belief: NoiseBelief | None = None
 
     def multiple(self, adaptive: AdaptiveState) -> float:
         return noise_multiple(self.belief, adaptive.noise_evidence) if self.belief else 1.0
+
+    @property
+    def tilings(self) -> list[Tiling]:
+        geometry, length = self.prior.geometry, self.fixed.localisation
+        return candidate_tilings(geometry) if length is None else [tiling_of(geometry, length)]
 
     def reached(self, likelihood: Likelihood) -> Tensor:
         """Stack the frames that A acts on as (members, frames, state), from the forecast back."""
@@ -108,7 +128,7 @@ class SquareRootUpdate:
             return linear, state
         forecast, covariances, adaptive = self.reached(linear), [self.covariance], state.adaptive
         if len(forecast) > 1:
-            tiling = candidate_tilings(self.prior.geometry)[best(adaptive.localisation)]
+            tiling = chosen(adaptive, self.tilings)
             covariances.append(ensemble_covariance(forecast, tiling))
         linear, evidence = estimate_errors(
             linear, forecast.flatten(1), covariances, adaptive.error_evidence
@@ -135,13 +155,15 @@ class SquareRootUpdate:
             normal = self.noise.at(self.time, Purpose.LOCALISATION)
             # Frames that follow from each other almost exactly must all move together.
             loose = self.frames if noisy else ()
-            adaptive = tune(adaptive, likelihood, forecast, noise, geometry, modes, normal, loose)
+            adaptive = tune(
+                adaptive, likelihood, forecast, noise, geometry, self.tilings, modes, normal, loose
+            )
             share = BLEND_WEIGHTS[best(adaptive.blend)] if modes else 1.0
-        tiling = candidate_tilings(geometry)[best(adaptive.localisation)]
+        tiling = chosen(adaptive, self.tilings)
         gain = Gain.of(likelihood, forecast, noise, tiling, modes, share)
         if self.belief and self.belief.width:
             evidence = noise_evidence(
-                adaptive.noise_evidence, innovation.mean(0), shape, gain.terms[1:]
+                self.belief, adaptive.noise_evidence, innovation.mean(0), shape, gain.terms[1:]
             )
             adaptive = replace(adaptive, noise_evidence=evidence)
             noise = shape.times(self.multiple(adaptive))
@@ -168,9 +190,19 @@ class SquareRootUpdate:
         increments = gain.increments(weights, self.frames, time_localisation(adaptive, members))
         # Only the ensemble's part of the gain has sampling error to make up for.
         relaxation = share * relaxation_for(adaptive.inflation, members)
+        relaxation = relaxation if self.fixed.inflation is None else self.fixed.inflation
         pairs = zip(self.frames, increments, strict=True)
         updated = [rtps(frame, frame + increment, relaxation) for frame, increment in pairs]
-        updated = [self.prior.tied(frame) for frame in updated]
+        if channels := list(self.prior.parameter_channels):
+            updated = [self.prior.tied(frame) for frame in updated]
+            fields = updated[-1].view(members, *geometry.active.shape)
+            values, estimates = inflated_parameters(
+                fields[:, channels, 0], adaptive.parameter_estimates
+            )
+            fields[:, channels], adaptive = (
+                values[..., None],
+                replace(adaptive, parameter_estimates=estimates),
+            )
 
         if watched and not noisy:  # A noisy system forgets its errors by itself.
             kept = surviving_members(updated[-1])

@@ -36,9 +36,11 @@ class AdaptiveState:
         updates: The number of Kalman updates.
         inflation: The RTPS relaxation beyond the usual one; see `inflation`.
         monitor: The evidence that the filter has diverged.
-        localisation: A running error for each candidate length. The lowest is used.
-        blend: The same for each weight of the ensemble in the gain.
+        localisation: A running error for each candidate length.
+        length: The number of the candidate in use.
+        blend: A running error for each weight of the ensemble in the gain.
         agreement: The sums behind the localisation in time; see `time_localisation`.
+        parameter_estimates: See `inflated_parameters`.
         drift: The recent increments of the mean, as (state,).
         reduced_covariance: See `ReducedRankFilter`.
         error_evidence: The log likelihood of each observation error; see `estimate_errors`.
@@ -51,8 +53,10 @@ class AdaptiveState:
     inflation: float = 0.0
     monitor: DivergenceMonitor = field(default_factory=DivergenceMonitor)
     localisation: Tensor | None = None
+    length: int | None = None
     blend: Tensor | None = None
     agreement: Tensor | None = None
+    parameter_estimates: Tensor | None = None
     drift: Tensor | None = None
     reduced_covariance: Tensor | None = None
     error_evidence: Tensor | None = None

@@ -15,6 +15,7 @@ import xarray as xr
 from xguard.assimilation.method import Method
 from xguard.assimilation.noise import stream_key
 from xguard.assimilation.state import State
+from xguard.assimilation.tuning import SELF_TUNING
 from xguard.dynamics import Dynamics, LabelledStepper
 from xguard.execution.chunking import Chunking
 from xguard.execution.devices import Weights
@@ -158,10 +159,11 @@ def execute(
 
 def _identity(job: Job, runs: Runs, shared: SharedInputs) -> dict[str, Any]:
     """Return all that decides a run's samples."""
+    fixed = getattr(job.method, "fixed", SELF_TUNING)
     return {
         "seed": job.options.seed,
         "model": job.weights.token,
-        "method": repr(job.method),
+        "method": repr(job.method) + (repr(fixed) if fixed != SELF_TUNING else ""),
         "members": digest({"members": list(map(str, job.options.members))}, {}),
         **inputs_of(runs, shared),
     }

@@ -84,9 +84,7 @@ class Restart:
             # The rest of what the filter learned holds only for the model that it ran.
             names = ["inflation", "monitor", "error_evidence"]
             # The user's own model is scaled anew by each start, and is still the same model.
-            names += (
-                [] if model.prior.has_climate else ["noise_evidence", "localisation", "updates"]
-            )
+            names += [] if model.prior.has_climate else ["noise_evidence", "localisation", "length"]
             adaptive = AdaptiveState(**{name: getattr(adaptive, name) for name in names})
         return InitialCondition(states, cold=False, adaptive=adaptive, own=True)
 

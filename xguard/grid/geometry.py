@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from scipy.spatial import KDTree
@@ -27,12 +28,12 @@ class Geometry(nn.Module):
         self.variables, self.cells = active.shape
         self.size = self.variables * self.cells
 
-    @property
+    @cached_property
     def extent(self) -> float:
         """The diagonal of the box round the grid."""
         return float((self.points.amax(0) - self.points.amin(0)).norm())
 
-    @property
+    @cached_property
     def spacing(self) -> float:
         """The typical distance between neighbours, along the coarser axis."""
         mesh = self.points.view(*self.shape, -1)

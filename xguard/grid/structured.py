@@ -10,6 +10,7 @@ import xarray as xr
 from xguard.arguments import listed
 from xguard.grid.axes import Axes, find
 
+EARTH_RADIUS = 6371.0  # It is in kilometres.
 CELL_TOLERANCE = 5e-3  # Labels stored as float32 differ by less than this share of a cell.
 
 
@@ -56,6 +57,15 @@ class Grid:
             circle = [radius * np.cos(index / radius), radius * np.sin(index / radius)]
             columns += circle if wraps else [index]
         return np.stack(columns, -1).reshape(self.cells, -1)
+
+    @property
+    def unit_length(self) -> float:
+        """What a distance of one between `points` is, in kilometres or in the last coordinate."""
+        return (
+            EARTH_RADIUS
+            if self.positions is not None
+            else float(np.diff(self.coordinates[-1]).mean())
+        )
 
     @property
     def areas(self) -> np.ndarray:

@@ -92,6 +92,9 @@ class Prior(nn.Module, ABC):
     has_climate = True
     """This is False if the climatology only scales the values, and no record stands behind it."""
 
+    parameter_channels: Sequence[int] = ()
+    """These channels have one value everywhere, which no step changes."""
+
     network_cells = 0
     """The cells on which its networks run, by which members are batched. Zero means no network."""
 
