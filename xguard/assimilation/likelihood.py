@@ -139,7 +139,7 @@ class Likelihood:
 
     def __call__(self, states: Tensor) -> Tensor:
         """Return A x, from (batch, state) to (batch, count). It is differentiable."""
-        terms = states[:, self.columns] * self.weights
+        terms = states.index_select(1, self.columns) * self.weights
         return terms.new_zeros(len(states), len(self)).index_add(1, self.rows, terms)
 
     def adjoint(self, values: Tensor) -> Tensor:

@@ -18,11 +18,12 @@ from xguard.assimilation.linalg import ProjectedCovariance, cholesky
 from xguard.priors.autoregression import shifted
 from xguard.priors.base import Prior
 
-MOST_MODES, FEWEST_MODES = 512, 128
+WHOLE_STATE = 512  # A state of up to this many values needs no reduction.
+MOST_MODES, FEWEST_MODES = 192, 128
 HISTORY_VALUES = 1024  # This bounds the number of modes times that of the frames of history.
 BASIS_VALUES = 2**22
 MOST_VALUES = 2**24  # This bounds the covariance's size, and lets it reach at least 32 frames back.
-LEAST_CAPTURED = 0.7  # The modes must hold this share of the climate's variance.
+LEAST_CAPTURED = 0.5  # The modes must hold this share of the climate's variance.
 MOST_OBSERVED = 2000  # A frame with more observations than this leaves little error to carry over.
 # The variance is kept below this multiple of the climate's, since leaving modes out can make the
 # rest unstable.
@@ -73,7 +74,7 @@ def _basis(prior: Prior, frames: int) -> Tensor | None:
     """Find the leading patterns of the noise and of what it grows into, by subspace iteration."""
     active = prior.geometry.active.flatten()
     rank = min(MOST_MODES, HISTORY_VALUES // frames, BASIS_VALUES // len(active))
-    if int(active.sum()) <= rank:
+    if int(active.sum()) <= min(WHOLE_STATE, HISTORY_VALUES // frames, BASIS_VALUES // len(active)):
         return F.one_hot(active.nonzero()[:, 0], len(active)).float()
     if rank < FEWEST_MODES:
         return None

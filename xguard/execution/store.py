@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -151,6 +151,7 @@ def inputs_of(runs: Sequence[Sequence[Segment]], shared: SharedInputs) -> dict[s
         ),
         "background": _array_digest(
             [part for d in backgrounds for part in (d.deviation, d.weight)]
+            + [np.array(astuple(error)) for d in backgrounds for _, error in d.amounts]
         ),
         "observations": _array_digest(
             [a for r in likelihoods for a in (r.step, r.operator.indices, r.operator.data, r.value)]

@@ -166,6 +166,15 @@ def _step(run: Run, row: int, shared: SharedInputs, prior: Prior, noise: Noise) 
             scale = (climatology.deviation if background.seasonal else climatology.scale(phase))[0]
             known = known - torch.tensor(1 - background.weight).float() * known.mean(0)
             deviation = torch.where(scale > 0, torch.tensor(background.deviation) / scale, 0)
+            for own, error in background.amounts:
+                mean, size = (each(phase)[0, own] for each in (climatology.mean, climatology.scale))
+                amount = (mean + size * known[0, own]).numpy()
+                known[0, own] = ((torch.tensor(error.mean(amount)) - mean) / size).where(
+                    size > 0, 0
+                )
+                deviation[own] = (
+                    (torch.tensor(error.size(amount)) / size).where(size > 0, 0).nan_to_num()
+                )
             step = replace(
                 step,
                 background=BackgroundCovariance(deviation.float().to(device), background.scale),

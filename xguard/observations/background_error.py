@@ -5,7 +5,7 @@ is the background's (Hollingsworth and Lönnberg, 1986). Sizes are chosen by max
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -16,6 +16,7 @@ from scipy import sparse
 from xguard.assimilation.background import BackgroundCorrelation
 from xguard.assimilation.gain import candidate_tilings
 from xguard.assimilation.linalg import ProjectedCovariance
+from xguard.observations.amounts import AmountError, fit_amount_error, map_to_cells
 from xguard.observations.operator import model_equivalent, operator_only, operator_terms
 from xguard.observations.quantities import Quantity
 from xguard.observations.table import ObservationTable
@@ -40,13 +41,15 @@ class BackgroundError:
     """A background's anomalies count with `weight`, and then have the standard `deviation`.
 
     Both are (state,). A weight of zero leaves the value unknown. A `seasonal` deviation is the
-    year's mean, and follows the climate's.
+    year's mean, and follows the climate's. The elements in `amounts` instead have a mean and a
+    deviation that follow their own value.
     """
 
     deviation: np.ndarray
     weight: np.ndarray
     scale: BackgroundCorrelation
     seasonal: bool
+    amounts: tuple[tuple[slice, AmountError], ...] = ()
 
 
 Backgrounds = Mapping[int, BackgroundError | None]
@@ -115,18 +118,59 @@ def _require_like_size(observed: np.ndarray, grid: np.ndarray, name: object) -> 
 
 
 def with_background_error(
-    table: ObservationTable, transform: StateTransform, skill: BackgroundSkill, given: float | None
+    table: ObservationTable,
+    transform: StateTransform,
+    skill: BackgroundSkill,
+    given: float | None,
+    *,
+    trusted: bool,
 ) -> tuple[ObservationTable, BackgroundError | None]:
     """Split the variance of the departures between the background and the observations.
 
     `given` is the background's error, if the user knows it. There is none without a background.
+    If the stations are `trusted`, the mean amount of rain is theirs, and otherwise the grid's.
     """
     met = ~np.isnan(table["departure"])
     if not (met.any() or given or not skill.weights.all()):
         return table, None
-    variance = table["variance"].copy()
-    background, variance[met] = _estimated(table.where(met), transform, given, skill.weights)
-    return table.assign(variance=variance), background
+    names = "variance", "departure", "debiased", "first_guess"
+    variance, departure, value, guess = (table[name].astype(float) for name in names)
+    gridded, shape, fits = transform.gridded, np.ones(len(table)), {}
+    skewed = (transform.bounds[2, :-1] < 1) & (skill.weights == 1)
+    for number in np.flatnonzero(skewed) if not given and gridded.members is None else ():
+        own = met & (table["variable"] == number)
+        if (direct := own & table["trusted"]).any():
+            climate_std = float(np.mean(table["climate_std"][direct]))
+            fits[number] = error = fit_amount_error(value[direct], guess[direct], climate_std)
+            value[own], size = error.uncensored(value[own], guess[own]), error.size(guess[own])
+            departure[own] = value[own] - error.mean(guess[own]) + table["bias"][own]
+            variance[own] = np.where(table["estimated"][own], size**2, variance[own])
+            shape[own] = size / np.sqrt(np.mean(size**2))
+
+    prepared = table.assign(
+        variance=variance,
+        departure=departure,
+        error_shape=np.where(np.isin(table["variable"], list(fits)), shape, np.nan),
+    )
+    background, variance[met] = _estimated(prepared.where(met), transform, given, skill.weights)
+    amounts = []
+    for number, error in fits.items():
+        own, channels = met & (table["variable"] == number), gridded.channels[number]
+        elements = slice(channels.start * transform.shape[1], channels.stop * transform.shape[1])
+        whole = np.sqrt(np.mean(error.size(guess[own]) ** 2))
+        share, direct = background.deviation[elements].mean() / whole, own & table["trusted"]
+        operator, power = table.operator[np.flatnonzero(direct)], transform.bounds[2, number]
+        terms = operator_terms(table.rows[direct], operator, transform.frames, gridded.size)
+        cells = np.divide(terms, operator.data, np.zeros(len(terms)), where=operator.data != 0)
+        measured = np.sum(np.maximum(table["debiased"][direct], 0) ** (1 / power))
+        shift, factor = map_to_cells(
+            error, share, cells, operator.data, power, measured if trusted else None
+        )
+        value[own], variance[own] = factor * value[own] + shift, factor**2 * variance[own]
+        amounts.append((elements, error.mapped(shift, factor, share)))
+    return table.assign(variance=variance, debiased=value), replace(
+        background, amounts=tuple(amounts)
+    )
 
 
 def _estimated(
@@ -153,6 +197,9 @@ def _estimated(
     terms = (
         operator.data if given else operator_terms(rows, operator, transform.season, gridded.size)
     )
+    # That of an amount follows the amount.
+    amount = np.repeat(table["error_shape"], np.diff(operator.indptr))
+    terms = np.where(np.isnan(amount), terms, operator.data * amount)
     columns = operator.indices % gridded.size  # A mean over time counts as if the error lasted.
     seen = sparse.csr_array(
         (terms * profile[columns], columns, operator.indptr), (len(rows), gridded.size)

@@ -86,7 +86,7 @@ def preprocess(
         kept = stations.statistics.representativeness
         own = own.where(own["used"])
         own, backgrounds[first] = with_background_error(
-            own, transform, skill, settings.background_error
+            own, transform, skill, settings.background_error, trusted=settings.bias is None
         )
         parts.append(own.where(own["step"] >= first))
         if not skill.weights.any():  # The grid is a free run, and not worth reading.

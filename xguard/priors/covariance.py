@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +16,20 @@ from xguard.priors.storage import section
 GROUP_VALUES = 2**21
 SCATTERING_COST = 100  # Adding to a scattered element costs about this many multiplications.
 
+_latest: WeakKeyDictionary[nn.Module, tuple[tuple[Tensor, ...], "Covariance"]] = WeakKeyDictionary()
+
 Normal = Callable[[int], Tensor]
 """A source of fresh standard normal numbers, which gives (members, count) for a count."""
+
+
+class FactorRows(NamedTuple):
+    """In each `tile`, the element at each `place` of a list has `weight` times a `row` of `table`."""
+
+    place: Tensor
+    tile: Tensor
+    weight: Tensor
+    row: Tensor
+    table: Tensor
 
 
 class Level(nn.Module, ABC):
@@ -38,8 +52,8 @@ class Level(nn.Module, ABC):
     def scaled(self, factor: Tensor) -> "Level": ...
 
     @abstractmethod
-    def rows(self, elements: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-        """For each tile that touches each of `elements`, return its place there, the tile and F."""
+    def rows(self, elements: Tensor, size: int) -> FactorRows:
+        """Return the rows of F at these `elements`, in each tile that touches them."""
 
 
 class Patches(Level):
@@ -79,11 +93,15 @@ class Patches(Level):
         local = torch.linalg.vector_norm(self.factor, dim=-1).flatten() ** 2
         return local.new_zeros(size).index_add_(0, self.index.flatten(), local)
 
-    def rows(self, elements: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    def rows(self, elements: Tensor, size: int) -> FactorRows:
         slot, place = _matches(self.index.flatten(), elements, size)
-        factor = self.factor.flatten(0, 1)[slot]
-        real = factor.any(1)  # The rest is padding.
-        return place[real], slot[real] // self.index.shape[1], factor[real]
+        table = self.factor.flatten(0, 1)
+        # Padding repeats one element, and would make each tile look as if it were observed there.
+        real = torch.linalg.vector_norm(table, dim=1)[slot] > 0
+        slot, place = slot[real], place[real]
+        return FactorRows(
+            place, slot // self.index.shape[1], table.new_ones(len(slot)), slot, table
+        )
 
 
 class Circulant(Patches):
@@ -138,10 +156,13 @@ class Separable(Level):
     def scaled(self, factor: Tensor) -> "Separable":
         return Separable(self.cell, self.tile, self.weight, self.mixing, self.scale * factor)
 
-    def rows(self, elements: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    def rows(self, elements: Tensor, size: int) -> FactorRows:
         entry, place = _matches(self.cell, elements % self.cells, self.cells)
-        weight = self.weight[entry] * self.scale[elements[place]]
-        return place, self.tile[entry], weight[:, None] * self.mixing[elements[place] // self.cells]
+        weight, variable = (
+            self.weight[entry] * self.scale[elements[place]],
+            elements[place] // self.cells,
+        )
+        return FactorRows(place, self.tile[entry], weight, variable, self.mixing)
 
 
 class Covariance(nn.Module):
@@ -160,6 +181,7 @@ class Covariance(nn.Module):
         self.nugget = nn.Buffer(nugget)
         self.size = len(nugget)
         self.white = bool(nugget.any())
+        self.formed: list[Tensor] = []  # Its multiples share this, and so form the matrix once.
 
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor]) -> "Covariance":
@@ -204,18 +226,22 @@ class Covariance(nn.Module):
 
         Its factor A F is in float64, and its size follows the rows of A and not the state.
         """
-        touched = [level.rows(columns, self.size) for level in self.patches]
-        if self.white:  # Each element's noise is a tile of its own.
-            every = torch.arange(len(columns), device=columns.device)
-            touched.append((every, columns, self.nugget[columns, None]))
-        levels = [
-            patches
-            for entry, tile, factor in touched
-            for patches in _packed(tile, rows[entry], factor * weights[entry, None], count)
-        ]
-        return Covariance(levels, weights.new_zeros(count, dtype=torch.float64)).times(
-            self.multiple
-        )
+        # A step asks several times, and a fixed network of stations asks the same at every step.
+        asked, observed = _latest.get(self.levels, ((), self))
+        operator = rows, columns, weights
+        alike = asked and observed.size == count and asked[0].device == rows.device
+        if not (alike and all(map(torch.equal, asked, operator))):
+            touched = [level.rows(columns, self.size) for level in self.patches]
+            if self.white:  # Each element's noise is a tile of its own.
+                every, ones = (
+                    torch.arange(len(columns), device=columns.device),
+                    torch.ones_like(weights),
+                )
+                touched.append(FactorRows(every, columns, ones, columns, self.nugget[:, None]))
+            levels = [patches for own in touched for patches in _packed(own, rows, weights, count)]
+            observed = Covariance(levels, weights.new_zeros(count, dtype=torch.float64))
+            _latest[self.levels] = operator, observed
+        return observed.times(self.multiple)
 
     def among(self, elements: Tensor) -> "Covariance":
         """Return the covariance of these `elements` alone."""
@@ -224,12 +250,19 @@ class Covariance(nn.Module):
 
     def dense(self) -> Tensor:
         """Form the matrix of a covariance that `observed` or `among` gave."""
+        if not self.formed:
+            self.formed.append(self._formed())
+        return self.multiple * self.formed[0]
+
+    def _formed(self) -> Tensor:
         total = self.nugget.new_zeros(self.size, self.size)
         for level in self.patches:
             assert isinstance(level, Patches)
             index, (tiles, size, rank) = level.index, level.factor.shape
             # A product with many zeros in it is quicker than scattering, unless tiles are small.
-            if rank * self.size**2 < (rank + SCATTERING_COST) * size**2:
+            if tiles == 1 and size == self.size:
+                total.addmm_(level.factor[0], level.factor[0].T)
+            elif rank * self.size**2 < (rank + SCATTERING_COST) * size**2:
                 factor = total.new_zeros(tiles, self.size, rank)
                 factor.scatter_add_(1, index[..., None].expand(-1, -1, rank), level.factor)
                 factor = factor.transpose(0, 1).flatten(1)
@@ -237,13 +270,16 @@ class Covariance(nn.Module):
             else:
                 pairs = (index[:, :, None] * self.size + index[:, None]).flatten()
                 total.view(-1).scatter_add_(0, pairs, (level.factor @ level.factor.mT).flatten())
-        return total.mul_(self.multiple)
+        return total
 
 
-def _packed(tile: Tensor, row: Tensor, factor: Tensor, count: int) -> Iterator[Patches]:
-    """Add up the `factor` of each `tile` and `row`, and pad tiles of about one size together."""
-    keys, group = (tile * count + row).unique(return_inverse=True)
-    factor = factor.new_zeros(len(keys), factor.shape[1]).index_add_(0, group, factor).double()
+def _packed(own: FactorRows, rows: Tensor, weights: Tensor, count: int) -> Iterator[Patches]:
+    """Form A F in each tile, and pad tiles that have about as many rows of A together."""
+    keys, group = (own.tile * count + rows[own.place]).unique(return_inverse=True)
+    if not len(keys):
+        return
+    weights = weights[own.place] * own.weight
+    factor = _sparse_product(group, own.row, weights, own.table, len(keys)).double()
     sizes = (keys // count).unique_consecutive(return_counts=True)[1]
     firsts, classes = sizes.cumsum(0) - sizes, sizes.log2().ceil()
     for own in (classes == each for each in classes.unique()):
