@@ -87,7 +87,8 @@ class MethodChoice:
             fixed = replace(
                 self.fixed, localisation=length and length / model.signature.grid.unit_length
             )
-            return replace(self.update.for_analysis(model.prior, lag, inputs.reach), fixed=fixed)
+            method = self.update.for_analysis(model.prior, lag, inputs.reach)
+            return replace(method, fixed=fixed, errors_given=not inputs.table["estimated"].any())
         if np.isnan(inputs.table["variance"]).any():
             raise ValueError(f"{self.window} cannot estimate the observations' error. Give error=.")
         if inputs.reach:

@@ -42,12 +42,13 @@ class BackgroundCovariance:
 
     deviation: Tensor
     scale: BackgroundCorrelation
+    estimated: bool = False
 
-    def beyond_spread(self, prior: Prior, members: Tensor) -> Covariance:
-        """Return the part of B that the spread of `members` (members, state) leaves out."""
+    def beyond_spread(self, prior: Prior, members: Tensor, *, whole: bool = False) -> Covariance:
+        """Return the part of B that `members` (members, state) leave out, or the `whole` of it."""
         known, shape = members.isfinite().all(0), prior.geometry.active.shape
         deviation = self.deviation * known
-        if len(members) > 1:
+        if len(members) > 1 and not whole:
             spread = (members.var(0).nan_to_num() * (deviation > 0)).view(shape).sum(1)
             covered = spread / deviation.square().view(shape).sum(1).clamp_min(1e-30)
             left = (1 - covered).clamp_min(LEAST_COMMON).sqrt()

@@ -1,5 +1,6 @@
 """The default method: a Kalman update of the members' past, then a guided draw of each future."""
 
+import math
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -38,15 +39,17 @@ class Coupled(Filter):
     ) -> tuple[State, Tensor]:
         likelihood, members, past = step.likelihood, len(state.history), state.past(self.lag)
         reduced, belief = self._reduced_rank_forecast(prior, state, likelihood), prior.noise_belief
-        history, exact = state.history[:, -prior.order :], step.known is not None
+        history = state.history[:, -prior.order :]
         if likelihood or belief:
             means = executor(prior, MeanForecast(history, step.phase, step.time, noise))
         if likelihood:
             # Batches round differently, and the filter must not tune itself on that as on a spread.
             alike = prior.has_climate and bool((history == history[0]).all())
             means = means[:1].expand_as(means) if alike else means
-            # Values that are exact would judge Q by its finest scales, so they do not adapt it.
-            adapting = belief and (replace(belief, width=0) if exact and belief.usual else belief)
+            # Values that are exact would judge a fitted Q by its finest scales alone.
+            telling = self.errors_given and step.known is None
+            keeps = belief and math.isfinite(belief.width) and not telling
+            adapting = replace(belief, width=0) if belief and keeps else belief
             update = SquareRootUpdate(
                 prior, [*past, means], prior.covariance, step.time, noise, self.fixed, adapting
             )

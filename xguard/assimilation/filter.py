@@ -1,5 +1,6 @@
 """The interface of an ensemble update, its registry, and the filter that is built round it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from xguard.assimilation.propagation import MemberExecutor
 from xguard.assimilation.square_root import SquareRootUpdate
 from xguard.assimilation.state import State, Step
 from xguard.assimilation.tuning import SELF_TUNING, EnsembleFilter
-from xguard.priors.base import Prior
+from xguard.priors.base import NoiseBelief, Prior
 from xguard.priors.covariance import Covariance
 from xguard.registry import Registry
 
@@ -42,6 +43,8 @@ class Filter(ABC):
     lag: int = 0
     couples: bool = False
     reach: int = 0
+    # An error of the observations that was estimated cannot be told from one of a fitted Q.
+    errors_given: bool = field(default=False, repr=False)
     # Its localisation is in the units of the geometry.
     fixed: EnsembleFilter = field(default=SELF_TUNING, repr=False)
     stride = 1
@@ -174,26 +177,30 @@ class Filter(ABC):
         assert step.known is not None
         assert step.background is not None
         likelihood, past = step.likelihood, state.past(self.lag)
-        covariance = step.background.beyond_spread(prior, step.known)
+        together = self.couples and len(frame) >= FEWEST_MEMBERS
+        # An ensemble has its own spread, and gets only as much of B as the innovations ask for.
+        own = together and len(step.known) > 1 and step.background.estimated
+        covariance = step.background.beyond_spread(prior, step.known, whole=own)
+        belief = NoiseBelief(0.0, math.inf) if own else None
+        update = SquareRootUpdate(
+            prior, [*past, frame], covariance, step.time, noise, self.fixed, belief
+        )
         state, normal = (
             state.adapted(reduced_covariance=None),
             noise.at(step.time, Purpose.BACKGROUND),
         )
-        together = self.couples and len(frame) >= FEWEST_MEMBERS
         normal = centred(normal) if together else normal
         if likelihood:
-            update = SquareRootUpdate(
-                prior, [*past, frame], covariance, step.time, noise, self.fixed
-            )
             likelihood, linear, state = update.prepared(likelihood, state)
         if not likelihood:
-            return state, frame + covariance.sample(normal)
+            return state, frame + covariance.times(update.multiple(state.adaptive)).sample(normal)
         # Members that differ, as an ensemble's do, or in frames that a mean covers, are updated.
         differ = len(step.known) > 1 or likelihood.size > frame.shape[1]
         if revised := differ and together:
             projected = ProjectedCovariance(linear, covariance)
             (*past, frame), adaptive = update(linear, projected, None, state.adaptive)
             state = replace(state.revised(past, self.lag), adaptive=adaptive)
+        covariance = covariance.times(update.multiple(state.adaptive))
         latest = likelihood.given_earlier(past, unrevised=not revised)
         conditioner = MatheronConditioner(ProjectedCovariance(latest, covariance), normal)
         return state, conditioner(frame + covariance.sample(normal), 1.0)

@@ -19,14 +19,15 @@ from xguard.assimilation.nonlinear import (
     most_likely,
     tangent,
 )
+from xguard.assimilation.observed_path import SpectralPath, krylov_step
 from xguard.krylov import conjugate_gradients
-from xguard.priors.base import Conditioner
+from xguard.priors.base import Conditioner, ObservedPath
 from xguard.priors.covariance import Covariance, Normal
 
 # Each pair is a number of Gauss-Newton rounds through a decoder, and of Krylov steps in each. A
 # frame's first draw has the furthest to go.
 FIRST_EFFORT, LATER_EFFORT = (5, 6), (1, 2)
-LONGEST_STEP = 4.0  # The Krylov step is at most this multiple of the Gaussian's.
+
 
 Decoder = Callable[[Tensor], Tensor]
 
@@ -65,8 +66,12 @@ class MatheronConditioner:
         excess = covariance(likelihood.adjoint(weights)) - share * projected.cross_covariance(
             weights
         )
-        curvature = (weights * likelihood(excess)).sum(1) / (weights * innovation).sum(1)
-        return excess / (1 + curvature.nan_to_num()).clamp_min(1 / LONGEST_STEP).float()[:, None]
+        return krylov_step(excess, weights, likelihood(excess), innovation)
+
+    def as_path(self) -> ObservedPath | None:
+        likelihood = self.projected.likelihood
+        direct = not likelihood.nonlinear and len(likelihood) <= linalg.DIRECT_LIMIT
+        return SpectralPath(self.projected, self.normal) if direct else None
 
     def under(self, covariance: Covariance) -> Conditioner:
         return MatheronConditioner(
@@ -97,6 +102,9 @@ class LatentConditioner(MatheronConditioner):
         self, estimate: Tensor, share: float, covariance: Callable[[Tensor], Tensor]
     ) -> Tensor:
         return torch.zeros_like(estimate)  # A second solve through the decoder would cost too much.
+
+    def as_path(self) -> None:
+        return None
 
     def __call__(self, frame: Tensor, share: float) -> Tensor:
         """Move the codes `frame` to the most likely ones, given perturbed observations."""

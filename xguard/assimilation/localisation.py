@@ -20,7 +20,8 @@ from xguard.grid.tiling import Tiling
 from xguard.priors.covariance import Normal
 
 BLEND_WEIGHTS = (0.0, 0.2, 0.5, 1.0)
-TUNE_EVERY = 8  # After the first few updates, one in this many is used for tuning.
+# After the first few updates, one in this many is used for tuning, and fewer once it has settled.
+TUNE_EVERY, SETTLED = 8, 48
 RETENTION = 0.97
 FEWEST_FOR_QUARTERS = 16
 BALANCE = 0.25  # At most this share of an update's gain is given up for a longer length.
@@ -79,9 +80,10 @@ def tune(
     """
     updates = adaptive.updates
     unscored = adaptive.localisation is None or (exact and adaptive.blend is None)
-    if not (unscored or updates < 4 or updates % min(TUNE_EVERY, len(forecast) // 2) == 0):
+    every = min(TUNE_EVERY, len(forecast) // 2) * min(1 + updates // SETTLED, 3)
+    if not (unscored or updates < 4 or updates % every == 0):
         return adaptive
-    turn, inside = updates + updates // TUNE_EVERY, torch.ones_like(forecast[0, 0])
+    turn, inside = updates + updates // every, torch.ones_like(forecast[0, 0])
     if len(likelihood) > MOST_OBSERVED:
         near, inside = _district(likelihood, geometry, turn)
         likelihood = likelihood.where(near)

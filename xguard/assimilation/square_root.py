@@ -172,8 +172,8 @@ class SquareRootUpdate:
         innovations = Innovations(
             innovation.mean(0), likelihood.values.mean(0), spread, noise.variance_bound()
         )
-        # Noise that is added to a step can grow until it finds a lost state. A network's cannot.
-        watched = self.prior.noise_belief is None
+        # Noise that adapts grows until it finds a lost state. Other runs need the climate for that.
+        watched = self.prior.has_climate and not (self.belief and self.belief.width)
         if enough:
             inflation = adapted_inflation(adaptive.inflation, innovations, members)
             monitor = adaptive.monitor.after(innovations) if watched else adaptive.monitor

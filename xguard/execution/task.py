@@ -177,7 +177,9 @@ def _step(run: Run, row: int, shared: SharedInputs, prior: Prior, noise: Noise) 
                 )
             step = replace(
                 step,
-                background=BackgroundCovariance(deviation.float().to(device), background.scale),
+                background=BackgroundCovariance(
+                    deviation.float().to(device), background.scale, background.seasonal
+                ),
             )
         step = replace(step, known=known.to(device))
     return step

@@ -55,6 +55,9 @@ class Conditioner(Protocol):
     ) -> Tensor:
         """Return what to add to `estimate` if its true `covariance` is not share Q."""
 
+    def as_path(self) -> "ObservedPath | None":
+        """Return the observations as a part of an ancestral sampler's path, if they can be one."""
+
     def under(self, covariance: Covariance) -> "Conditioner":
         """Return the conditioner for another Q."""
 
@@ -62,6 +65,25 @@ class Conditioner(Protocol):
         self, decode: Callable[[Tensor], Tensor], covariance: Covariance, lost: Covariance
     ) -> "Conditioner":
         """Return the conditioner of codes z with this `covariance`, if x ~ N(decode(z), `lost`)."""
+
+
+class ObservedPath(Protocol):
+    """Observations that a sampler feeds to its denoiser, a little at each level.
+
+    The first two methods are a `Conditioner`'s, for the part that has not been fed yet.
+    """
+
+    def __call__(self, frame: Tensor, share: float) -> Tensor: ...
+
+    def moment_correction(
+        self, estimate: Tensor, share: float, covariance: Callable[[Tensor], Tensor]
+    ) -> Tensor: ...
+
+    def feed(self, frame: Tensor, noise: Tensor, precision: float) -> Tensor:
+        """Return what to add to the measurement `frame` + `noise` / √`precision`, if noise has Q."""
+
+    def unfed(self, change: Tensor) -> Tensor:
+        """Return the part of a `change` to that measurement in which it was not replaced."""
 
 
 class Prior(nn.Module, ABC):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -49,20 +50,27 @@ def reverse_diffusion(
     Gaussian's, over v, is integrated by the trapezoid rule, which makes the whole of second order.
     """
 
+    path = conditioner.as_path() if conditioner and _is_ancestral(schedule) else None
+    guide = path or conditioner
+
     def about(estimate: Tensor | float, share: float) -> Tensor:
         residual = estimate + math.sqrt(share) * covariance.sample(normal)
-        if conditioner is None:
+        if guide is None:
             return residual
         return (
-            conditioner(mean + residual_scale * residual, residual_scale**2 * share) - mean
+            guide(mean + residual_scale * residual, residual_scale**2 * share) - mean
         ) / residual_scale
 
     residual, noise = about(0.0, 1.0), torch.zeros_like(mean)
     before = None
     deviation = covariance.variance().sqrt().clamp_min(1e-12) if conditioner and schedule else 1
     for level, kept in schedule:
-        noise = kept * noise + math.sqrt(1 - kept**2) * covariance.sample(normal)
+        noise = kept * noise + math.sqrt(1 - kept**2) * (fresh := covariance.sample(normal))
         noisy, share = residual + level * noise, level**2 / (1 + level**2)
+        if path:
+            precision = (1 - kept**2) / (residual_scale * level) ** 2
+            fed = path.feed(mean + residual_scale * residual, fresh, precision)
+            noisy = noisy + (1 - kept**2) * fed / residual_scale
         if conditioner:
             estimate, posterior_covariance = _with_covariance(
                 denoise, noisy, level, covariance, residual_scale
@@ -73,10 +81,11 @@ def reverse_diffusion(
         if before and before[0] < LONGEST_RATIO * level:
             higher, its_share, its_excess = before
             change = (1 - kept * level / higher) * its_share * (excess - its_excess) / 2
+            change = path.unfed(change) if path else change
             noisy, estimate = noisy + change, estimate + (1 - share) * change
         before = level, share, excess
-        if conditioner:
-            correction = conditioner.moment_correction(
+        if guide:
+            correction = guide.moment_correction(
                 mean + residual_scale * estimate, residual_scale**2 * share, posterior_covariance
             )
             # Tweedie's formula multiplies a Jacobian's errors by level², so a large correction is
@@ -88,6 +97,13 @@ def reverse_diffusion(
         residual = about(estimate, share)
         noise = (noisy - residual) / level
     return mean + residual_scale * residual
+
+
+def _is_ancestral(schedule: NoiseSchedule) -> bool:
+    pairs = pairwise(schedule)
+    return bool(schedule) and all(
+        math.isclose(kept, low / high, rel_tol=1e-3) for (high, _), (low, kept) in pairs
+    )
 
 
 def _with_covariance(
