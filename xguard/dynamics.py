@@ -72,7 +72,7 @@ class Dynamics:
 
     @property
     def identity(self) -> str:
-        """A digest of the code of `step`, of what it calls in its own module, and of its constants."""
+        """A digest of the code and constants of `step`, and of what it calls in its own module."""
         return hashlib.sha256(repr(list(_ingredients(self.step, set()))).encode()).hexdigest()
 
 
@@ -172,7 +172,7 @@ class LabelledStepper:
         return torch.from_numpy(later)
 
     def advanced(self, states: np.ndarray, step: int, case: int, members: np.ndarray) -> np.ndarray:
-        """Run the model from `step`, for the `states` of these rows of the trajectory and members."""
+        """Run the model from `step`. `case` and `members` number the trajectory and the rows."""
 
         def at(rows: Any) -> str:
             labels = self.members[members[rows]]
@@ -244,6 +244,9 @@ class LabelledStepper:
                 ):
                     raise ValueError(f"another grid, with other labels along {dim!r}")
                 result = result.isel({dim: own.argsort()[index.argsort().argsort()]})
+        for name in (name for name in self.rest.data_vars if name in result):
+            if "realization" in set(result[name].dims) - set(self.rest[name].dims):
+                raise ValueError(f"members of {name!r}, which the start holds as a static field")
         later = states.copy()
         for name, layout in self.layouts.items():
             if name not in result:

@@ -6,7 +6,7 @@ from scipy import signal
 from systems import line, ring, rms
 
 import xguard
-from xguard.priors import gaps, tapering
+from xguard.priors import gaps
 from xguard.priors.covariance import Covariance, Patches
 from xguard.priors.frames import Frames
 from xguard.training.data import TrainingData
@@ -19,9 +19,7 @@ def clouded(ds, share=0.4):
     return ds.where(np.random.default_rng(0).random(ds.to_dataarray()[0].shape) > share)
 
 
-@pytest.mark.parametrize("limit", [2048, 0])
-def test_holes_are_drawn_from_their_exact_conditional(system, limit, monkeypatch):
-    monkeypatch.setattr(gaps, "DENSE_LIMIT", limit)
+def test_holes_are_drawn_from_their_exact_conditional(system):
     rho, copies, root = 0.6, 3000, torch.tensor(np.linalg.cholesky(system.noise)).float()
     covariance = Covariance([Patches(torch.arange(8)[None], root[None])], torch.zeros(8))
     values = np.random.default_rng(0).standard_normal((3, 8)) / 2
@@ -37,10 +35,7 @@ def test_holes_are_drawn_from_their_exact_conditional(system, limit, monkeypatch
     np.testing.assert_allclose(filled.var(0), np.diag(joint - gain @ joint[seen]), 0.1, 1e-6)
 
 
-@pytest.mark.parametrize("large", [False, True])
-def test_a_prior_learned_under_clouds_fills_them(record, large, monkeypatch):
-    for module in (gaps, tapering) * large:
-        monkeypatch.setattr(module, "DENSE_LIMIT", 0)
+def test_a_prior_learned_under_clouds_fills_them(record):
     truth = record.copy(deep=True)
     truth.air[:, 0, 0], truth.air[:, 0, 1] = np.nan, 280
     cloudy, options = clouded(truth), {"time": "2002-06", "seed": 0}
@@ -53,7 +48,7 @@ def test_a_prior_learned_under_clouds_fills_them(record, large, monkeypatch):
     errors = [
         float(((r.mean("realization") - truth.air) ** 2).mean()) ** 0.5 for r in (result, best)
     ]
-    assert errors[0] < (1.7 if large else 1.5) * errors[1]
+    assert errors[0] < 1.5 * errors[1]
     assert 0.8 < float(result.var("realization").mean()) ** 0.5 / errors[0] < 1.35
 
 

@@ -16,7 +16,7 @@ from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import tile
-from xguard.priors import tapering
+from xguard.priors import tapering, tile_patterns
 from xguard.priors.covariance import Covariance, Patches
 
 
@@ -70,7 +70,7 @@ def test_localisation_beats_the_sample_covariance_on_few_samples():
 
 def test_a_large_grid_keeps_tiles_in_place_of_the_matrix(monkeypatch):
     monkeypatch.setattr(tapering, "DENSE_LIMIT", 100)
-    monkeypatch.setattr(tapering, "LEVEL_LIMIT", 2**15)
+    monkeypatch.setattr(tile_patterns, "LEVEL_LIMIT", 2**15)
     rng, shape = np.random.default_rng(0), (24, 40)
     smooth = lambda x: ndimage.gaussian_filter(x, (0, 2, 2)).reshape(len(x), -1)  # noqa: E731
     root = smooth(np.eye(960).reshape(-1, *shape))
@@ -88,7 +88,7 @@ def test_a_large_grid_keeps_tiles_in_place_of_the_matrix(monkeypatch):
 
 def test_smooth_fields_of_a_large_grid_keep_an_honest_spread(monkeypatch):
     """Whatever the tiles leave over is white, and no observation can then narrow it."""
-    monkeypatch.setattr(tapering, "LEVEL_LIMIT", 2**19)
+    monkeypatch.setattr(tile_patterns, "LEVEL_LIMIT", 2**19)
     noise = np.random.default_rng(0).standard_normal((140, 4, 48, 48))
     fields = torch.tensor(ndimage.gaussian_filter(noise, (0, 0, 5, 5))).float()
     samples, truth = (fields / fields.std()).flatten(1).split(120)

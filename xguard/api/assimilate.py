@@ -11,9 +11,9 @@ import xarray as xr
 
 from xguard import catalogue
 from xguard.api.forecast import Data
-from xguard.api.inputs import as_ensemble, default_model, with_forcing
+from xguard.api.inputs import default_model, with_forcing
 from xguard.api.methods import MethodChoice, MethodLike
-from xguard.api.own_model import ensemble_model, own_steps, resolved
+from xguard.api.own_model import OwnEnsemble, ensemble_model, resolved
 from xguard.api.period import Period, in_known_seasons
 from xguard.api.results import announce_run, labelled_result, noise_estimate, of_input_type
 from xguard.arguments import positive_number, whole_number
@@ -23,6 +23,7 @@ from xguard.execution.options import Chunks, Options, require_room, require_room
 from xguard.execution.restart import cycling, holding, read_restart, write_restart
 from xguard.execution.segments import plan_analysis
 from xguard.grid.axes import on_valid_times
+from xguard.grid.gridded import Gridded
 from xguard.observations.bias_table import BiasTable
 from xguard.observations.early import early_reports, with_early_reports
 from xguard.observations.feedback import feedback_table, flag_rejections, summary_lines
@@ -32,6 +33,7 @@ from xguard.observations.io.provider_flags import GoodFlags
 from xguard.observations.io.sources import Source
 from xguard.observations.preprocessing import ObservationSettings, preprocess, require_observations
 from xguard.observations.quantities import Operators
+from xguard.observations.table import ObservationTable
 from xguard.observations.window import AssimilationWindow, observed_steps
 from xguard.transform import StateTransform
 
@@ -105,15 +107,16 @@ def assimilate(
 
     # Open the grid and the model.
     ds = on_valid_times(ds) if isinstance(model, Dynamics) else ds
-    given, alone = resolved(model, ds), None
+    given = resolved(model, ds)
     reading: dict[str, Any] = {"match": match, "error": error, "good_flags": good_flags}
     reading |= {"operators": operators, "keep_places": feedback or restart is not None}
+
+    def read(gridded: Gridded, *, may_lack: bool = False) -> ObservationTable:
+        return ingest(gridded, obs, may_lack=may_lack, **reading)
+
     plain = not (given or restart or obs is None) and forcing is None and switched and background
-    if plain and (ensemble := as_ensemble(ds)):
-        table = ingest(ensemble, obs, **reading)
-        alone = own_steps(ensemble, time, table.reports.steps)
-    if ensemble_only := alone is not None:
-        gridded, forced, given = ensemble, None, ensemble_model(ensemble, alone)
+    if own := OwnEnsemble.of(ds, time, read) if plain else None:
+        gridded, forced, given = own.gridded, None, ensemble_model(own.gridded, own.steps)
     else:
         gridded, forced = with_forcing(ds, given, forcing)
     clock, choice = gridded.clock, MethodChoice.of(method, given, gridded.size, assimilating=True)
@@ -133,8 +136,7 @@ def assimilate(
         choice.require_members(len(options.members))
 
         # Read the observations. In a cycle, an instrument may have nothing for a day.
-        if not ensemble_only:
-            table = ingest(gridded, obs, may_lack=bool(earlier), **reading)
+        table = own.table if own else read(gridded, may_lack=bool(earlier))
 
         # Settle the period, and fit a prior if there is none.
         labelled = table.reports.steps if obs is not None or earlier else gridded.steps
@@ -143,8 +145,8 @@ def assimilate(
             time, clock, labelled, observed_steps(table), cycle=bool(file), done=done
         )
         usable = gridded.steps if background else np.setdiff1d(gridded.steps, period.steps)
-        if alone is not None:
-            period, usable = Period(alone, alone, alone[:0], open=False), alone[:0]
+        if own:
+            period, usable = Period(own.steps, own.steps, own.steps[:0], open=False), own.steps[:0]
         require_room(
             gridded, options, min(len(period.steps), len(labelled)), coupled=not choice.window
         )
@@ -161,7 +163,7 @@ def assimilate(
 
         # Check the observations, and estimate their bias and error and the background's.
         transform = StateTransform(gridded, used, forced)
-        window = AssimilationWindow(steps, usable, 0 if ensemble_only else used.prior.order)
+        window = AssimilationWindow(steps, usable, 0 if own else used.prior.order)
         window = (
             earlier.window(window, used.prior, background=bool(background)) if earlier else window
         )
@@ -175,7 +177,7 @@ def assimilate(
         require_room_for_means(gridded, len(options.members), inputs.reach)
 
         # Sample.
-        lag = lag or (0 if ensemble_only else lag)
+        lag = 0 if own and lag is None else lag
         job = Job(transform, choice.for_analysis(used, lag, inputs), options, choice.sde)
         resumed = earlier if earlier and earlier.continues(steps, used.prior) else None
         runs = plan_analysis(job, steps, inputs, resumed)

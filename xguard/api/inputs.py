@@ -6,19 +6,15 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from xguard.assimilation.gain import FEWEST_MEMBERS
 from xguard.execution.allocator import reusing_memory
 from xguard.grid.axes import (
-    MEMBER_DIMS,
     as_dataset,
     bounds_names,
     find_axes,
-    find_parameters,
-    on_valid_times,
 )
 from xguard.grid.clock import find_clock
 from xguard.grid.forcing import Forcing, split_names
-from xguard.grid.gridded import Gridded, window_of
+from xguard.grid.gridded import Gridded
 from xguard.grid.signature import Signature
 from xguard.model import Model
 from xguard.priors.gaussian import FEWEST_FRAMES, Layout
@@ -87,15 +83,6 @@ def with_forcing(
     if names and not units:
         raise ValueError("The model takes no forcing that varies. Name it in fit(forcing=).")
     return gridded, Forcing(gridded, units, sources) if units else None
-
-
-def as_ensemble(ds: xr.Dataset | xr.DataArray) -> Gridded | None:
-    """Open `ds` with its parameters, if it has enough members to be a prior by itself."""
-    if all(ds.sizes.get(dim, 0) < FEWEST_MEMBERS for dim in MEMBER_DIMS):
-        return None
-    plain = as_dataset(ds := on_valid_times(ds))
-    step = window_of(plain) if plain.sizes[find_axes(plain).time_dim] == 1 else None
-    return Gridded(ds, step=step, parameters=find_parameters(plain))
 
 
 def forcing_of(gridded: Gridded, names: list[str], sources: list[xr.Dataset]) -> Forcing | None:

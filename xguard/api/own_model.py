@@ -1,8 +1,8 @@
 """Make a model of the user's forecast model or ensemble, from the data of one call."""
 
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,24 @@ from torch import Tensor
 
 from xguard import catalogue
 from xguard.api.period import requested_steps
+from xguard.assimilation.gain import FEWEST_MEMBERS
 from xguard.assimilation.noise import stream_key
 from xguard.dynamics import Dynamics, LabelledStepper
-from xguard.grid.axes import LEAD_DIMS, as_dataset, find, find_parameters
+from xguard.grid.axes import (
+    LEAD_DIMS,
+    MEMBER_DIMS,
+    as_dataset,
+    find,
+    find_axes,
+    find_parameters,
+    on_valid_times,
+)
 from xguard.grid.deviations import deviations_on
 from xguard.grid.geometry import Geometry
-from xguard.grid.gridded import Gridded
+from xguard.grid.gridded import Gridded, window_of
 from xguard.grid.signature import Signature
 from xguard.model import Model
+from xguard.observations.table import ObservationTable
 from xguard.priors.base import NoiseBelief
 from xguard.priors.climatology import Climatology
 from xguard.priors.covariance import Covariance
@@ -97,24 +107,39 @@ def noise_attributes(model: Model, gridded: Gridded, multiple: float) -> dict[Ha
     }
 
 
-def own_steps(gridded: Gridded, time: Any, observed: np.ndarray) -> np.ndarray | None:
-    """Return the steps at which an ensemble is its own prior, or None if it is a record to fit.
+@dataclass(frozen=True)
+class OwnEnsemble:
+    """An ensemble that is its own prior at these `steps`, and the `table` of its observations."""
 
-    It is a record if many frames lie outside the period and it has no leads, or if the period goes
-    beyond it.
-    """
-    if not len(met := np.intersect1d(observed, gridded.steps)):
-        return None if len(gridded.steps) > 1 else gridded.steps
-    forecast = any(name in gridded.ds.coords for name in LEAD_DIMS)
-    steps = requested_steps(time, gridded.clock, met)
-    if not forecast and len(np.setdiff1d(gridded.steps, steps)) >= FEWEST_FRAMES:
-        return None
-    beyond = steps[0] < gridded.steps[0] or steps[-1] > gridded.steps[-1]
-    return (
-        None
-        if beyond and not forecast and len(gridded.steps) > 1
-        else np.intersect1d(steps, gridded.steps)
-    )
+    gridded: Gridded
+    steps: np.ndarray
+    table: ObservationTable
+
+    @classmethod
+    def of(
+        cls, ds: xr.Dataset | xr.DataArray, time: Any, read: Callable[[Gridded], ObservationTable]
+    ) -> "OwnEnsemble | None":
+        """Return None if `ds` has too few members, or is a record to fit a prior to.
+
+        It is a record if it has no leads, and many frames lie outside the period or the period goes
+        beyond it.
+        """
+        if all(ds.sizes.get(dim, 0) < FEWEST_MEMBERS for dim in MEMBER_DIMS):
+            return None
+        forecast = any(name in ds.coords for name in LEAD_DIMS)
+        plain = as_dataset(ds := on_valid_times(ds))
+        single = plain.sizes[find_axes(plain).time_dim] == 1
+        gridded = Gridded(
+            ds, step=window_of(plain) if single else None, parameters=find_parameters(plain)
+        )
+        table, own = read(gridded), gridded.steps
+        if not len(met := np.intersect1d(table.reports.steps, own)):
+            return cls(gridded, own, table) if single else None
+        steps = requested_steps(time, gridded.clock, met)
+        beyond = steps[0] < own[0] or steps[-1] > own[-1]
+        if not (forecast or single) and (beyond or len(np.setdiff1d(own, steps)) >= FEWEST_FRAMES):
+            return None
+        return cls(gridded, np.intersect1d(steps, own), table)
 
 
 def ensemble_model(gridded: Gridded, steps: np.ndarray) -> Model:
@@ -167,7 +192,7 @@ def _frames(gridded: Gridded, steps: np.ndarray) -> Tensor:
 def _recordless(
     gridded: Gridded, frames: Tensor, periodic: Hashable | Sequence[Hashable]
 ) -> tuple[Signature, Geometry, Climatology, list[int]]:
-    """Describe a state of which only these `frames` are known, and give its parameters' channels."""
+    """Describe a state of which only `frames` are known, and give its parameters' channels."""
     record = GriddedRecord(gridded, gridded.placement.wrapping(periodic or ()), gridded.steps[:1])
     layout, active = record.layout(), frames.isfinite().any(0).view(len(gridded.variable_of), -1)
     channels = [gridded.channels[gridded.variables.index(name)][0] for name in gridded.parameters]

@@ -45,7 +45,7 @@ class SpectralPath:
         return self.projected.cross_covariance(coordinates @ self.basis.T)
 
     def _draws(self) -> Tensor:
-        """Draw standard normal coordinates, by a route that the signs of the basis do not affect."""
+        """Draw standard normal coordinates, in a way that the basis's signs do not affect."""
         return self.normal(len(self.turn)).double() @ self.turn
 
     def __call__(self, frame: Tensor, share: float) -> Tensor:

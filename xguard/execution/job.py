@@ -64,7 +64,7 @@ class Job:
         return LabelledStepper(model.prior.dynamics, gridded, model.signature, self.options.members)
 
     def behaviour(self) -> str:
-        """Digest what the user's model makes of one frame, since it may call code that we cannot see."""
+        """Digest what the user's model makes of one frame, since it may call unseen code."""
         gridded, model = self.transform.gridded, self.transform.model
         if not isinstance(model.prior, Stepping):
             return ""

@@ -30,7 +30,7 @@ from xguard.observations.window import AssimilationWindow
 from xguard.priors.base import Prior
 from xguard.transform import StateTransform
 
-VERSION = 2
+VERSION = 3
 MARK = "xguard_restart_version"
 SHARED = ("root", "persistence", "cycle")
 SUMS = ("departures", "period_departures", "anomalies")

@@ -124,8 +124,8 @@ def plan_segment(
         given = known[:, :1] if begin in known_steps[:1] else np.full((1, 1, gridded.size), np.nan)
         if np.isnan(given[..., transform.domain]).any():
             raise ValueError(
-                f"Your model needs a whole state to start from, at or before {gridded.clock.text(first)}. "
-                "Give one, or begin later with time=."
+                "Your model needs a whole state to start from, at or before "
+                f"{gridded.clock.text(first)}. Give one, or begin later with time=."
             )
     steps = np.arange(begin, period[-1] + 1)
     times, phase = gridded.clock.keys(steps)[:, None], transform.phase(steps, trajectory, period)

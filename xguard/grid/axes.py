@@ -178,7 +178,7 @@ def on_valid_times(data: xr.Dataset | xr.DataArray) -> Any:
         return data
     leads = [d for d in ds.dims if d in ds.coords and d in LEAD_DIMS and d not in ds[time].dims]
     if not leads and ds[time].ndim < 2:
-        return data if ds[time].ndim else data.expand_dims(time)
+        return data if ds[time].ndim else _along(data, time)
     if starts := [d for d in ds[time].dims if d not in LEAD_DIMS and ds.sizes[d] > 1]:
         raise ValueError(
             f"The data hold forecasts from {ds.sizes[starts[0]]} starts. Select one, as with "
@@ -195,5 +195,14 @@ def on_valid_times(data: xr.Dataset | xr.DataArray) -> Any:
     valid = data[time].values + (
         lead.values.astype("m8[us]").astype(object) if data[time].dtype == object else lead.values
     )
-    data = data.drop_vars(time).assign_coords({time: (leads[0], valid)})
+    data = data.drop_vars([time]).assign_coords({time: (leads[0], valid)})
     return data.swap_dims({leads[0]: time})
+
+
+def _along(data: xr.Dataset | xr.DataArray, time: Hashable) -> xr.Dataset | xr.DataArray:
+    """Make the scalar `time` a dimension. In an ensemble, what all members share stays static."""
+    member = next((dim for dim in MEMBER_DIMS if dim in data.dims), None)
+    if member is None or isinstance(data, xr.DataArray):
+        return data.expand_dims(time)
+    static = {name: own.variable for name, own in data.data_vars.items() if member not in own.dims}
+    return data.expand_dims(time).assign(static)

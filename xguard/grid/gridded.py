@@ -36,8 +36,8 @@ class Gridded:
     Without a signature, `step` is the time step that the data must have, if any.
 
     A state is a row of channels, each a field on the grid: one for each level of each variable.
-    `channels` holds each variable's. The variables named in `forcing` are no part of it. Each of the
-    `parameters`, which has no space dimension, is a channel with one value everywhere.
+    `channels` holds each variable's. The variables named in `forcing` are no part of it. Each of
+    the `parameters`, which has no space dimension, is a channel with one value everywhere.
     """
 
     def __init__(

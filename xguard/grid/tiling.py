@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from xguard.grid.geometry import Geometry
 
 RADIUS_PER_LENGTH = 1.8  # Tiles of this radius taper about like a Gaussian of length one.
+CROWDED = 1.3  # An even tile has at most this multiple of the usual number of cells.
 COVERED = 0.6  # Every cell lies within this share of a radius from some tile's centre.
 
 
@@ -31,10 +32,13 @@ class Tiling:
         return Tiling(self.index.view(shape), self.weight.reshape(shape))
 
 
-def bumps(geometry: Geometry, length: float) -> tuple[Tensor, Tensor, Tensor]:
+def bumps(
+    geometry: Geometry, length: float, *, even: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return the cell, the tile and the weight wherever a tile has a cell, in the order of tiles.
 
-    A `length` of zero gives each cell a tile of its own, and an infinite one gives one tile.
+    A `length` of zero gives each cell a tile of its own, and an infinite one gives one tile. If
+    they are `even`, tiles shrink where cells crowd, as near a pole, and hold about as many.
     """
     inside = geometry.active.any(0).nonzero()[:, 0]
     if not 0 < length < math.inf:
@@ -42,28 +46,34 @@ def bumps(geometry: Geometry, length: float) -> tuple[Tensor, Tensor, Tensor]:
         return inside, tile, torch.ones(len(inside), device=inside.device)
 
     radius, points = RADIUS_PER_LENGTH * length, geometry.points[inside].cpu().double().numpy()
-    tree, covered, centres = KDTree(points), np.zeros(len(points), bool), []
-    for cell in np.random.default_rng(0).permutation(len(points)).tolist():
-        if not covered[cell]:
-            covered[tree.query_ball_point(points[cell], COVERED * radius)] = True
-            centres.append(cell)
+    tree, covered, tiles = KDTree(points), np.zeros(len(points), bool), {}
+    order = np.random.default_rng(0).permutation(len(points))
+    usual = np.median(tree.query_ball_point(points[order[:64]], radius, return_length=True))
+    most = math.ceil(CROWDED * usual) + 4 if even else len(points)
+    for centre in order.tolist():
+        if not covered[centre]:
+            near = np.array(tree.query_ball_point(points[centre], radius, return_sorted=True))
+            squared = ((points[near] - points[centre]) ** 2).sum(1) / radius**2
+            if len(near) > most:
+                # The floor serves cells that lie in one place, as those of a pole may.
+                squared /= max(np.partition(squared, most)[most], 1e-4)
+                near, squared = near[squared < 1], squared[squared < 1]
+            covered[near[squared <= COVERED**2]] = True
+            tiles[centre] = near, (1 - squared) ** 2
     # Neighbouring tiles get neighbouring numbers, and so lie close together in memory.
-    pairs = KDTree(points[np.sort(centres)]).sparse_distance_matrix(
-        tree, radius, output_type="ndarray"
+    members, shapes = zip(*(tiles[centre] for centre in sorted(tiles)), strict=True)
+    cell, weight = np.concatenate(members), np.concatenate(shapes)
+    weight /= np.bincount(cell, weight**2)[cell] ** 0.5
+    number = np.repeat(np.arange(len(members)), [len(own) for own in members])
+    cells, tile, weights = (
+        torch.tensor(own, device=inside.device) for own in (cell, number, weight)
     )
-    pairs = pairs[np.argsort(pairs["i"] * len(points) + pairs["j"])]
-    weight = (1 - (pairs["v"] / radius) ** 2) ** 2
-    weight /= np.bincount(pairs["j"], weight**2)[pairs["j"]] ** 0.5
-    cell, tile, weight = (
-        torch.tensor(np.ascontiguousarray(a), device=inside.device)
-        for a in (pairs["j"], pairs["i"], weight)
-    )
-    return inside[cell], tile, weight.float()
+    return inside[cells], tile, weights.float()
 
 
 def tile(geometry: Geometry, length: float) -> Tiling:
     """Cover the domain with tiles whose taper has about this `length`, which may be infinite."""
-    cell, number, weight = bumps(geometry, length)
+    cell, number, weight = bumps(geometry, length, even=True)
     sizes = number.bincount().tolist()
     cells = pad_sequence(list(cell.split(sizes)), batch_first=True, padding_value=int(cell[0]))
     weight = pad_sequence(list(weight.split(sizes)), batch_first=True)

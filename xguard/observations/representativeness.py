@@ -124,5 +124,5 @@ def _root(
     fold = torch.arange(len(samples)) * (4 * FOLDS) // len(samples) % FOLDS
     everywhere = torch.ones(1, len(firsts), dtype=torch.bool)
     line = Geometry((1, len(firsts)), (False, False), torch.tensor(points).float(), everywhere)
-    root = fit_covariance(torch.tensor(samples).float(), fold, line).patches[0].factor[0]
+    root = fit_covariance(torch.tensor(samples).float(), fold, line).whole().factor[0]
     return torch.nn.functional.normalize(root, dim=1).numpy()

@@ -122,8 +122,8 @@ def fit_stencil(
     """Fit the local dynamics, and return each variable's ratio of held-out to in-sample error.
 
     Each cell's stencil is shrunk towards one shared by all cells, the more so the farther and older
-    the predictor. The ridge, and `order` if None, are cross-validated. Dynamics that are to be run on
-    their own are made `stable`.
+    the predictor. The ridge, and `order` if None, are cross-validated. Dynamics that are to be run
+    on their own are made `stable`.
     """
     offsets, partners = _stencil(geometry), _partners(frames, geometry)
     sources = _sources(geometry, offsets, partners)

@@ -80,7 +80,7 @@ class ObservedPath(Protocol):
     ) -> Tensor: ...
 
     def feed(self, frame: Tensor, noise: Tensor, precision: float) -> Tensor:
-        """Return what to add to the measurement `frame` + `noise` / √`precision`, if noise has Q."""
+        """Return what to add to the made-up measurement `frame` + `noise` / √`precision`."""
 
     def unfed(self, change: Tensor) -> Tensor:
         """Return the part of a `change` to that measurement in which it was not replaced."""

@@ -140,25 +140,29 @@ class ClimateFit:
         old, loads = self.climatology, iter(more)
         if (second := next(loads, None)) is None:
             return self
-        gram, cross, squares, sizes, years = (torch.zeros(1) for _ in range(5))
+        # Each sum is also weighted by the first annual harmonics, for the variance's cycle.
+        grams, crosses, squares = (torch.zeros(1) for _ in range(3))
         for load in chain([frames, second], loads):
             for rows in pieces(torch.arange(len(load)), load.values.shape[1]):
                 design = _design(load.phase[rows], old.annual, old.daily)
-                seasons = _design(load.phase[rows], min(old.annual, 1), 0)
+                seasons = _design(load.phase[rows], min(old.annual, 1), 0).T
                 anomalies = load.values[rows] - old.mean(load.phase[rows])
-                gram, years = gram + design.T @ design, years + seasons.T @ seasons
-                cross, sizes = cross + design.T @ anomalies, sizes + seasons.T @ anomalies.abs()
-                squares = squares + anomalies.square().sum(0)
+                weighted, squares = seasons[:, None] * design.T, squares + seasons @ anomalies**2
+                grams, crosses = grams + weighted @ design, crosses + weighted @ anomalies
 
         design, cycle = _design(frames.phase, old.annual, old.daily), old.cycle.flatten(0, 1)
-        precision, count = self.precision + gram - design.T @ design, float(gram[0, 0])
-        totals = (cross + gram @ cycle).unflatten(1, (len(precision), -1)).transpose(0, 1)
+        precision, count = self.precision + grams[0] - design.T @ design, float(grams[0, 0, 0])
+        totals = (crosses[0] + grams[0] @ cycle).unflatten(1, (len(precision), -1)).transpose(0, 1)
         change = torch.linalg.solve(precision, totals).transpose(0, 1).flatten(1) - cycle
-        change[:, squares == 0] = 0
-        squares += (change * (gram @ change - 2 * cross)).sum(0)
-        ridge = count * torch.tensor(SWING_RIDGE[: len(years)]).diag()
-        shape = _swing(torch.linalg.solve(years + ridge, sizes))
-        deviation = shape * (squares.clamp_min(0) / (shape * (years @ shape)).sum(0)).sqrt()
+        change[:, squares[0] == 0] = 0
+        squares += (change * (grams @ change - 2 * crosses)).sum(1)
+        years = grams[:, 0, :: 1 + 2 * old.daily][:, : len(grams)]
+        variance = torch.linalg.solve(
+            years + count * torch.tensor(SWING_RIDGE[: len(years)]).diag(), squares
+        )
+        # A standard deviation swings half as far as its square does.
+        shape = _swing(torch.cat([2 * variance[:1], variance[1:]]))
+        deviation = shape * (squares[0].clamp_min(0) / (shape * (years @ shape)).sum(0)).sqrt()
         climatology = Climatology((cycle + change).view_as(old.cycle), deviation.nan_to_num())
         ratio = 1 + (self.held_out_ratio - 1) * len(frames) / count
         return ClimateFit(climatology, ratio, precision)

@@ -23,7 +23,7 @@ Normal = Callable[[int], Tensor]
 
 
 class FactorRows(NamedTuple):
-    """In each `tile`, the element at each `place` of a list has `weight` times a `row` of `table`."""
+    """In a `tile`, the element at a `place` of a list has `weight` times a `row` of `table`."""
 
     place: Tensor
     tile: Tensor
@@ -220,6 +220,12 @@ class Covariance(nn.Module):
         other = copy(self)
         other.multiple = self.multiple * factor
         return other
+
+    def whole(self) -> Patches:
+        """Return the only level of a covariance that is kept whole."""
+        (level,) = self.patches
+        assert isinstance(level, Patches)
+        return level
 
     def observed(self, rows: Tensor, columns: Tensor, weights: Tensor, count: int) -> "Covariance":
         """Return the covariance of A x, if A has `count` rows and `weights` at (`rows`, `columns`).

@@ -158,7 +158,7 @@ class EnsemblePrior(RecordlessPrior):
 
 
 def scaling_of(frames: Tensor, geometry: Geometry, bounds: Tensor | None) -> Climatology:
-    """Give each channel of `frames` (count, state) one mean and one scale, in place of a climate."""
+    """Give each channel of `frames` (count, state) one mean and scale, in place of a climate."""
     active = geometry.active
     fields = frames.double().unflatten(1, active.shape).where(active, torch.nan)
     mean = fields.nanmean((0, 2), keepdim=True)

@@ -61,7 +61,7 @@ class GapFiller:
                 values[rows] = torch.where(holes[rows], mean + draws / root, values[rows])
 
     def _exactly(self) -> "_Dense":
-        (whole,) = self.covariance.patches
+        whole = self.covariance.whole()
         inverse = torch.zeros(self.covariance.size, self.covariance.size, dtype=torch.float64)
         index = whole.index[0]
         inverse[index[:, None], index] = torch.cholesky_inverse(whole.factor[0].double())
@@ -102,6 +102,9 @@ def completed(
     holes, generator = frames.values.isnan() & active, torch.Generator().manual_seed(0)
     level = frames.values.nanmean(0)
     size = (frames.values - level).square().nanmean(0).sqrt()
+    # A cell that was hardly seen starts with the usual size of its variable.
+    typical = size.where(size > 0, torch.nan).view(geometry.active.shape).nanmedian(1).values
+    size = size.where((size > 0) | ~active, typical.repeat_interleave(geometry.cells))
     values = torch.where(active, (frames.values - level) / size, torch.nan)
     # The first guess is the frame's own mean, which has the season and the day's weather.
     usual = values.unflatten(1, geometry.active.shape).nanmean(2).nan_to_num()

@@ -54,14 +54,14 @@ class HybridPrior(Stepping):
     def restore(cls, header: Header, tensors: Mapping[str, Tensor], code: Any = None) -> Self:
         if not hasattr(code, "step"):
             raise ValueError(
-                "This model corrects a forecast model of your own, and its file holds no code. Open "
-                "it with xguard.load(path, dynamics=model), with the Dynamics that fit() was given."
+                "This model corrects a forecast model of your own, and its file holds no code. "
+                "Open it with xguard.load(path, dynamics=model), as given to fit()."
             )
         base = GaussianPrior.restore(header, section(tensors, "base"))
         return cls(
             base,
             code,
-            Climatology(**section(tensors, "bias")),
+            Climatology(tensors["bias.cycle"], tensors["bias.deviation"]),
             Autoregression.restore(base.geometry, section(tensors, "correction")),
             Covariance.restore(section(tensors, "covariance")),
         )
@@ -84,7 +84,7 @@ class HybridPrior(Stepping):
 def fit_hybrid(
     base: GaussianPrior, dynamics: UserCode, frames: Frames, stepped: Tensor, layout: Layout
 ) -> HybridPrior:
-    """Regress the errors of `stepped`, which forecasts each of `frames.ends(2)` from the one before.
+    """Regress the errors of `stepped`, which holds a forecast for each of `frames.ends(2)`.
 
     All are complete anomalies.
     """

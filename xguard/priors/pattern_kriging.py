@@ -63,7 +63,7 @@ class PatternKriging(nn.Module):
         super().__init__()
         self.inflation = nn.Buffer(inflation)
         self.patterns, self.variances = nn.Buffer(patterns), nn.Buffer(variances)
-        self.points, self.active = geometry.points.cpu(), geometry.active.cpu()
+        self.points, self.active = geometry.points.detach().cpu(), geometry.active.detach().cpu()
         self.finest = Multiscale.flat(geometry).finest
 
     @cached_property

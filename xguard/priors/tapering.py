@@ -6,33 +6,28 @@ covariance, with the weights that make held-out samples most likely.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, cycle, islice, repeat
+from itertools import chain, cycle
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from xguard.grid.geometry import Geometry
-from xguard.grid.tiling import Tiling, tile
 from xguard.priors.covariance import Circulant, Covariance, Level, Patches
 from xguard.priors.frames import pieces
 from xguard.priors.multiscale import NEGLIGIBLE, fit_separable, likeliest_weights, round_one_cell
 from xguard.priors.search import descend
+from xguard.priors.tile_patterns import TileEstimate
 
 DENSE_LIMIT = 2048  # Up to this many state elements, the tapered covariance is kept whole.
-LEVEL_LIMIT = 2**24  # One level of patches holds at most this many values.
-MOST_LEVELS = 5
 MOST_SAMPLES = 1024  # Tiles take at most this many samples of one load.
 LEAST_WORTHWHILE = 0.05  # Tiles are costly, so they are dropped if they get less weight than this.
-UNEXPLAINED = 0.002  # Less than this share of the variance is not worth another level.
 # A taper is judged on this many state elements, of at most so many variables.
 PROBE = 256
 PROBED_VARIABLES = 6
 NUGGETS = (1e-6, 1e-4, 1e-3, 1e-2, 0.1, 0.5)
 WHOLE_PATTERNS = (0, 4, 16, 64)
-MOST_PATTERNS = 64  # A tile keeps at most this many.
 BLEND_PROBES, BLEND_SIZE = 5, 192  # The blend is judged on this many sets of so many elements.
 
 
@@ -158,87 +153,38 @@ def _tiled(
 ) -> Covariance:
     """Keep the leading patterns of overlapping tiles, at several scales, one load at a time."""
     deviation, held = _deviation(samples, geometry).clamp_min(1e-7), fold == fold[len(fold) // 2]
-    tiles, squares, count = TileEstimate(geometry, taper), torch.zeros(geometry.size), 0
-    for load in chain([samples[~held]], more):
-        tiles.add(load[:: math.ceil(len(load) / MOST_SAMPLES)] / deviation)
-        squares, count = squares + torch.linalg.vector_norm(load, dim=0) ** 2, count + len(load)
+    tiles, last = TileEstimate(geometry, taper.patterns, taper.length), samples[held]
+    probes = _probes(geometry)
+    others = [torch.stack(_matrices(parametric, probe, geometry)) for probe in probes]
+    probed = ((last[:, probe] / deviation[probe]).double() for probe in probes)
+    moments = [values.T @ values / len(values) for values in probed]
 
-    last, estimate, terms, moments = samples[held], tiles.covariance(), [], []
-    for probe in _probes(geometry):
-        own, values = estimate.among(probe).dense(), (last[:, probe] / deviation[probe]).double()
-        terms.append(torch.stack([own, *_matrices(parametric, probe, geometry)]))
-        moments.append(values.T @ values / len(values))
-    weight, levels, nugget = _blend(terms, moments, parametric, geometry)
+    def blend() -> tuple[float, list[Level], Tensor]:
+        own = (tiles.covariance().among(probe).dense()[None] for probe in probes)
+        return _blend(
+            list(map(torch.cat, zip(own, others, strict=True))), moments, parametric, geometry
+        )
+
+    def add(load: Tensor) -> None:
+        tiles.add(load[:: math.ceil(max(len(load), len(samples)) / MOST_SAMPLES)] / deviation)
+
+    add(samples[~held])
+    weight, levels, nugget = blend()
+    squares, count = torch.linalg.vector_norm(samples, dim=0) ** 2, len(samples)
+    for load in more:
+        squares, count = squares + torch.linalg.vector_norm(load, dim=0) ** 2, count + len(load)
+        if weight > LEAST_WORTHWHILE:
+            add(load)
     if weight > LEAST_WORTHWHILE:
-        tiles.add(last[:: math.ceil(len(samples) / MOST_SAMPLES)] / deviation)
+        weight, levels, nugget = blend() if count > len(samples) else (weight, levels, nugget)
+        add(last)
         estimate = tiles.covariance().scaled(geometry.active.flatten() * weight**0.5)
         levels, nugget = [*estimate.patches, *levels], torch.hypot(nugget, estimate.nugget)
-    total = Covariance(levels, nugget)
-    variance = (squares + last.square().sum(0)) / (count + len(last))
+    total, variance = Covariance(levels, nugget), squares / count
     return total.scaled(
         (variance.clamp_min(1e-14) / total.variance().clamp_min(1e-30)).sqrt()
         * geometry.active.flatten()
     )
-
-
-class TileEstimate:
-    """The leading patterns of ever finer tiles. Each level takes what those before it have left."""
-
-    def __init__(self, geometry: Geometry, taper: Taper) -> None:
-        whole_domain = [(tile(geometry, math.inf), taper.patterns)] if taper.patterns else []
-        tilings = islice(_ever_finer(geometry, taper.length), MOST_LEVELS)
-        self.plan: Iterable[tuple[Tiling, int]] = chain(
-            whole_domain, zip(tilings, repeat(MOST_PATTERNS))
-        )
-        self.active, self.count = geometry.active.flatten(), 0
-        self.levels: list[Patches] = []
-        self.left = torch.zeros(geometry.size)
-
-    def add(self, remainder: Tensor) -> None:
-        """Take in more samples, which are overwritten. The first settle the number of levels."""
-        left, plan = torch.linalg.vector_norm(remainder, dim=0) ** 2 / len(remainder), []
-        share = len(remainder) / (self.count + len(remainder))
-        for number, (tiling, most) in enumerate(self.plan):
-            # Overlapping tiles take more from the samples than they explain. That is smooth, and
-            # would otherwise end as white noise.
-            remainder *= left.sqrt() / torch.linalg.vector_norm(remainder, dim=0).clamp_min(1e-6)
-            rank = min(most, tiling.index.shape[1], max(8, LEVEL_LIMIT // tiling.index.numel()))
-            level, remainder = _leading_patterns(remainder, tiling, rank)
-            left = (left - level.variance(len(left))).clamp_min(0)
-            plan.append((tiling, most))
-            if self.count:
-                self.levels[number] = _merged(self.levels[number], level, share, rank)
-                continue
-            self.levels.append(level)
-            if left.sum() < UNEXPLAINED * self.active.sum():
-                break
-        self.plan, self.count = plan, self.count + len(remainder)
-        self.left = self.left.lerp(left, share)
-
-    def covariance(self) -> Covariance:
-        return Covariance(self.levels, self.left.sqrt())
-
-
-def _merged(old: Patches, new: Patches, share: float, rank: int) -> Patches:
-    """Average two estimates on the same tiles, and keep the `rank` leading patterns of each."""
-    both = torch.cat([old.factor * (1 - share) ** 0.5, new.factor * share**0.5], 2)
-    if both.shape[2] <= rank:
-        return Patches(old.index, both)
-    kept = both @ torch.linalg.eigh((both.mT @ both).double())[1][..., -rank:].float()
-    # The patterns that are kept take over the variance of those that are dropped.
-    growth = both.norm(dim=2, keepdim=True) / kept.norm(dim=2, keepdim=True).clamp_min(1e-12)
-    return Patches(old.index, kept.mul_(growth))
-
-
-def _ever_finer(geometry: Geometry, length: float) -> Iterator[Tiling]:
-    """Yield finer and finer tilings. Every second one gives each variable its own patterns."""
-    finest = 2 * geometry.spacing
-    for apart in cycle((False, True)):
-        tiling = tile(geometry, length)
-        yield tiling.by_variable(geometry.variables) if apart else tiling
-        if length <= finest:
-            return
-        length = max(min(length, geometry.extent) / 2, finest)
 
 
 def _averaged_over_shifts(loads: Iterable[Tensor], geometry: Geometry) -> Covariance:
@@ -326,20 +272,3 @@ def choose_taper(
         return best
     # The likelihood is ruled by the many fine patterns, and hardly notices harm to the few large.
     return min((replace(best, patterns=count) for count in WHOLE_PATTERNS), key=squared_error)
-
-
-def _leading_patterns(samples: Tensor, tiling: Tiling, rank: int) -> tuple[Patches, Tensor]:
-    """Find each tile's leading patterns by subspace iteration, and remove them from the samples."""
-    (tiles, size), rank = tiling.index.shape, min(len(samples), rank)
-    start = torch.randn(len(samples), rank, generator=torch.Generator().manual_seed(0))
-    factor, by_element = torch.empty(tiles, size, rank), samples.T.contiguous()
-    remainder = by_element.clone()
-    for own in pieces(torch.arange(tiles), size * len(samples)):
-        index, weight, basis = tiling.index[own], tiling.weight[own, :, None], start
-        local = F.embedding(index, by_element).mul_(weight)
-        for _ in range(2 * (rank < len(samples)) or 1):
-            basis = torch.linalg.qr(local.mT @ (local @ basis)).Q
-        factor[own] = local @ basis
-        explained = (weight * factor[own]) @ basis.mT
-        remainder.index_add_(0, index.flatten(), explained.flatten(0, 1), alpha=-1)
-    return Patches(tiling.index, factor), remainder.T

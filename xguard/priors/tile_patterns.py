@@ -1,0 +1,96 @@
+"""The tapered sample covariance of a large grid, as the leading patterns of overlapping tiles."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import chain, cycle, islice, repeat
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xguard.grid.geometry import Geometry
+from xguard.grid.tiling import Tiling, tile
+from xguard.priors.covariance import Covariance, Patches
+from xguard.priors.frames import pieces
+
+LEVEL_LIMIT = 2**24  # One level of patches holds at most this many values.
+MOST_LEVELS = 5
+UNEXPLAINED = 0.002  # Less than this share of the variance is not worth another level.
+MOST_PATTERNS = 64  # A tile keeps at most this many.
+
+
+class TileEstimate:
+    """The leading patterns of ever finer tiles. Each level takes what those before it have left."""
+
+    def __init__(self, geometry: Geometry, patterns: int, length: float) -> None:
+        whole_domain = [(tile(geometry, math.inf), patterns)] if patterns else []
+        tilings = islice(_ever_finer(geometry, length), MOST_LEVELS)
+        self.plan: Iterable[tuple[Tiling, int]] = chain(
+            whole_domain, zip(tilings, repeat(MOST_PATTERNS))
+        )
+        self.active, self.count = geometry.active.flatten(), 0
+        self.levels: list[Patches] = []
+        self.left = torch.zeros(geometry.size)
+
+    def add(self, remainder: Tensor) -> None:
+        """Take in more samples, which are overwritten. The first settle the number of levels."""
+        left, plan = torch.linalg.vector_norm(remainder, dim=0) ** 2 / len(remainder), []
+        share = len(remainder) / (self.count + len(remainder))
+        for number, (tiling, most) in enumerate(self.plan):
+            # Overlapping tiles take more from the samples than they explain. That is smooth, and
+            # would otherwise end as white noise.
+            remainder *= left.sqrt() / torch.linalg.vector_norm(remainder, dim=0).clamp_min(1e-6)
+            rank = min(most, tiling.index.shape[1], max(8, LEVEL_LIMIT // tiling.index.numel()))
+            level, remainder = _leading_patterns(remainder, tiling, rank)
+            left = (left - level.variance(len(left))).clamp_min(0)
+            plan.append((tiling, most))
+            if self.count:
+                self.levels[number] = _merged(self.levels[number], level, share, rank)
+                continue
+            self.levels.append(level)
+            if left.sum() < UNEXPLAINED * self.active.sum():
+                break
+        self.plan, self.count = plan, self.count + len(remainder)
+        self.left = self.left.lerp(left, share)
+
+    def covariance(self) -> Covariance:
+        return Covariance(self.levels, self.left.sqrt())
+
+
+def _merged(old: Patches, new: Patches, share: float, rank: int) -> Patches:
+    """Average two estimates on the same tiles, and keep the `rank` leading patterns of each."""
+    both = torch.cat([old.factor * (1 - share) ** 0.5, new.factor * share**0.5], 2)
+    if both.shape[2] <= rank:
+        return Patches(old.index, both)
+    kept = both @ torch.linalg.eigh((both.mT @ both).double())[1][..., -rank:].float()
+    # The patterns that are kept take over the variance of those that are dropped.
+    growth = both.norm(dim=2, keepdim=True) / kept.norm(dim=2, keepdim=True).clamp_min(1e-12)
+    return Patches(old.index, kept.mul_(growth))
+
+
+def _ever_finer(geometry: Geometry, length: float) -> Iterator[Tiling]:
+    """Yield finer and finer tilings. Every second one gives each variable its own patterns."""
+    finest = 2 * geometry.spacing
+    for apart in cycle((False, True)):
+        tiling = tile(geometry, length)
+        yield tiling.by_variable(geometry.variables) if apart else tiling
+        if length <= finest:
+            return
+        length = max(min(length, geometry.extent) / 2, finest)
+
+
+def _leading_patterns(samples: Tensor, tiling: Tiling, rank: int) -> tuple[Patches, Tensor]:
+    """Find each tile's leading patterns by subspace iteration, and remove them from the samples."""
+    (tiles, size), rank = tiling.index.shape, min(len(samples), rank)
+    start = torch.randn(len(samples), rank, generator=torch.Generator().manual_seed(0))
+    factor, by_element = torch.empty(tiles, size, rank), samples.T.contiguous()
+    remainder = by_element.clone()
+    for own in pieces(torch.arange(tiles), size * len(samples)):
+        index, weight, basis = tiling.index[own], tiling.weight[own, :, None], start
+        local = F.embedding(index, by_element).mul_(weight)
+        for _ in range(2 * (rank < len(samples)) or 1):
+            basis = torch.linalg.qr(local.mT @ (local @ basis)).Q
+        factor[own] = local @ basis
+        explained = (weight * factor[own]) @ basis.mT
+        remainder.index_add_(0, index.flatten(), explained.flatten(0, 1), alpha=-1)
+    return Patches(tiling.index, factor), remainder.T
