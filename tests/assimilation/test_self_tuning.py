@@ -14,11 +14,14 @@ from systems import line, ring, rms
 import xguard
 from xguard.assimilation import inflation, localisation, reduced_rank
 from xguard.assimilation.divergence import DivergenceMonitor, surviving_members
+from xguard.assimilation.gain import candidate_tilings
 from xguard.assimilation.inflation import Innovations, adapted_inflation, relaxation_for, rtps
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.assimilation.state import AdaptiveState
+from xguard.priors.base import NoiseBelief
 from xguard.priors.covariance import Covariance
+from xguard.priors.gaussian import GaussianPrior
 
 
 def sparse_case(system, frames=40):
@@ -30,6 +33,7 @@ def sparse_case(system, frames=40):
 
 def test_the_linear_gain_gives_the_kalman_mean_with_few_members(system, monkeypatch):
     monkeypatch.setattr(localisation, "BLEND_WEIGHTS", (0.0,))
+    monkeypatch.setattr(GaussianPrior, "noise_belief", NoiseBelief(1.0, 0.0))
     values, variance = sparse_case(system, 14)
     values[2:, 0] = 5.0  # only a step with observations has its noise centred
     result = line(values[:2]).guard.assimilate(
@@ -53,6 +57,18 @@ def test_the_default_is_nearer_to_the_exact_smoother_than_the_enkf(system):
     assert rms(default.std("realization", ddof=1) / np.sqrt(spread)) == pytest.approx(1, abs=0.08)
 
 
+def test_the_spread_follows_a_calm_spell(system):
+    truth = system.offset + 0.6 * (system.simulate(150, seed=3) - system.offset)
+    obs = (truth + 0.1 * np.random.default_rng(0).standard_normal((150, 8))).isel(x=[0, 3, 6])
+    result = truth.isel(time=slice(2)).guard.assimilate(
+        obs.isel(time=slice(2, None)), model=system.model(), error=0.1, seed=0
+    )
+    late = result.u[:, 30:]
+    assert rms(late.std("realization")) / rms(late.mean("realization") - truth.u) == pytest.approx(
+        1, abs=0.15
+    )
+
+
 def test_two_members_are_draws_from_the_smoother(system):
     values, variance = sparse_case(system, 150)
     mean, spread = (moment[2:] for moment in system.posterior(values, variance))
@@ -71,6 +87,7 @@ def test_fewer_modes_than_cells_keep_most_of_the_gain(truth, record, monkeypatch
         return result.air.mean("realization")
 
     whole = analysis()
+    monkeypatch.setattr(reduced_rank, "WHOLE_STATE", 20)
     monkeypatch.setattr(reduced_rank, "MOST_MODES", 20)
     monkeypatch.setattr(reduced_rank, "FEWEST_MODES", 8)
     assert 0 < rms(analysis() - whole) < 0.35 * rms(analysis("enkf") - whole)
@@ -119,7 +136,14 @@ def test_the_localisation_follows_the_scale_of_the_errors(width, expected, crowd
     for _ in range(6):
         members = torch.fft.irfft(torch.fft.rfft(normal(points)) * spectrum)[:, None]
         adaptive = localisation.tune(
-            adaptive, seen, members / members.std(), nothing, geometry, None, normal
+            adaptive,
+            seen,
+            members / members.std(),
+            nothing,
+            geometry,
+            candidate_tilings(geometry),
+            None,
+            normal,
         )
     assert localisation.best(adaptive.localisation) in expected
 

@@ -70,7 +70,7 @@ def test_localisation_beats_the_sample_covariance_on_few_samples():
 
 def test_a_large_grid_keeps_tiles_in_place_of_the_matrix(monkeypatch):
     monkeypatch.setattr(tapering, "DENSE_LIMIT", 100)
-    monkeypatch.setattr(tile_patterns, "LEVEL_LIMIT", 2**15)
+    monkeypatch.setattr(tile_patterns, "LEVEL_LIMIT", 2**16)
     rng, shape = np.random.default_rng(0), (24, 40)
     smooth = lambda x: ndimage.gaussian_filter(x, (0, 2, 2)).reshape(len(x), -1)  # noqa: E731
     root = smooth(np.eye(960).reshape(-1, *shape))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from xguard.priors.anamorphosis import anamorphosis, inverse_anamorphosis
 from xguard.priors.forced_response import Response
-from xguard.priors.frames import FOLDS, Frames, pieces
+from xguard.priors.frames import FOLDS, WORKSPACE, Frames, pieces
 from xguard.priors.trend import Trend
 
 ANNUAL_ORDERS = 3
@@ -141,16 +141,20 @@ class ClimateFit:
         if (second := next(loads, None)) is None:
             return self
         # Each sum is also weighted by the first annual harmonics, for the variance's cycle.
-        grams, crosses, squares = (torch.zeros(1) for _ in range(3))
+        cycle, weights = old.cycle.flatten(0, 1), len(old.deviation)
+        grams = cycle.new_zeros(weights, len(cycle), len(cycle))
+        crosses, squares = cycle.new_zeros(weights, *cycle.shape), torch.zeros_like(old.deviation)
         for load in chain([frames, second], loads):
-            for rows in pieces(torch.arange(len(load)), load.values.shape[1]):
-                design = _design(load.phase[rows], old.annual, old.daily)
-                seasons = _design(load.phase[rows], min(old.annual, 1), 0).T
-                anomalies = load.values[rows] - old.mean(load.phase[rows])
-                weighted, squares = seasons[:, None] * design.T, squares + seasons @ anomalies**2
-                grams, crosses = grams + weighted @ design, crosses + weighted @ anomalies
+            design = _design(load.phase, old.annual, old.daily)
+            seasons = _design(load.phase, min(old.annual, 1), 0).T
+            grams += (weighted := seasons[:, None] * design.T) @ design
+            width = max(1, WORKSPACE // (4 * len(load)))
+            for own in (slice(i, i + width) for i in range(0, cycle.shape[1], width)):
+                anomalies = load.values[:, own] - design @ cycle[:, own]
+                crosses[..., own] += weighted @ anomalies
+                squares[:, own] += seasons @ anomalies**2
 
-        design, cycle = _design(frames.phase, old.annual, old.daily), old.cycle.flatten(0, 1)
+        design = _design(frames.phase, old.annual, old.daily)
         precision, count = self.precision + grams[0] - design.T @ design, float(grams[0, 0, 0])
         totals = (crosses[0] + grams[0] @ cycle).unflatten(1, (len(precision), -1)).transpose(0, 1)
         change = torch.linalg.solve(precision, totals).transpose(0, 1).flatten(1) - cycle

@@ -64,8 +64,8 @@ def _merged(old: Patches, new: Patches, share: float, rank: int) -> Patches:
         return Patches(old.index, both)
     kept = both @ torch.linalg.eigh((both.mT @ both).double())[1][..., -rank:].float()
     # The patterns that are kept take over the variance of those that are dropped.
-    growth = both.norm(dim=2, keepdim=True) / kept.norm(dim=2, keepdim=True).clamp_min(1e-12)
-    return Patches(old.index, kept.mul_(growth))
+    before, after = (own.square().sum(2, keepdim=True) for own in (both, kept))
+    return Patches(old.index, kept.mul_((before / after.clamp_min(1e-24)).sqrt()))
 
 
 def _ever_finer(geometry: Geometry, length: float) -> Iterator[Tiling]:
@@ -88,8 +88,10 @@ def _leading_patterns(samples: Tensor, tiling: Tiling, rank: int) -> tuple[Patch
     for own in pieces(torch.arange(tiles), size * len(samples)):
         index, weight, basis = tiling.index[own], tiling.weight[own, :, None], start
         local = F.embedding(index, by_element).mul_(weight)
-        for _ in range(2 * (rank < len(samples)) or 1):
-            basis = torch.linalg.qr(local.mT @ (local @ basis)).Q
+        # With few samples, their Gram matrix costs less than the passes that it saves.
+        gram = local.mT @ local if len(samples) <= 8 * rank else None
+        for _ in range(2):
+            basis = torch.linalg.qr(local.mT @ (local @ basis) if gram is None else gram @ basis).Q
         factor[own] = local @ basis
         explained = (weight * factor[own]) @ basis.mT
         remainder.index_add_(0, index.flatten(), explained.flatten(0, 1), alpha=-1)
