@@ -24,6 +24,7 @@ BLEND_WEIGHTS = (0.0, 0.2, 0.5, 1.0)
 TUNE_EVERY, SETTLED = 8, 48
 RETENTION = 0.97
 FEWEST_FOR_QUARTERS = 16
+STRAINED = 0.3
 BALANCE = 0.25  # At most this share of an update's gain is given up for a longer length.
 # Far more members than this have less sampling noise than the estimate of their localisation in
 # time.

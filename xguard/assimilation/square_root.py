@@ -149,6 +149,16 @@ class SquareRootUpdate:
         forecast, noise = self.reached(likelihood), shape.times(self.multiple(adaptive))
         members, innovation = len(forecast), likelihood.values - likelihood(forecast.flatten(1))
         modes = ProjectedModes(likelihood, reduced) if reduced else None
+        spread = innovation.var(0, correction=int(members > 1))
+
+        def tempered(noise: ProjectedCovariance) -> tuple[ProjectedCovariance, Innovations]:
+            seen = Innovations(
+                innovation.mean(0), likelihood.values.mean(0), spread, noise.variance_bound()
+            )
+            wild = bool(seen.surplus.any())
+            return noise.with_variance(likelihood.variance + seen.surplus) if wild else noise, seen
+
+        noise, innovations = tempered(noise)
         geometry, share, noisy = self.prior.geometry, 0.0, self.prior.nearly_linear
         differ, enough = not bool((forecast == forecast[0]).all()), members >= FEWEST_MEMBERS
         if differ and enough:
@@ -166,20 +176,14 @@ class SquareRootUpdate:
                 self.belief, adaptive.noise_evidence, innovation.mean(0), shape, gain.terms[1:]
             )
             adaptive = replace(adaptive, noise_evidence=evidence)
-            noise = shape.times(self.multiple(adaptive))
-
-        spread = innovation.var(0, correction=int(members > 1))
-        innovations = Innovations(
-            innovation.mean(0), likelihood.values.mean(0), spread, noise.variance_bound()
-        )
+            noise, innovations = tempered(shape.times(self.multiple(adaptive)))
         # Noise that adapts grows until it finds a lost state. Other runs need the climate for that.
         watched = self.prior.has_climate and not (self.belief and self.belief.width)
         if enough:
             inflation = adapted_inflation(adaptive.inflation, innovations, members)
             monitor = adaptive.monitor.after(innovations) if watched else adaptive.monitor
             adaptive = replace(adaptive, inflation=inflation, monitor=monitor)
-        if bool((surplus := innovations.surplus).any()):
-            noise = noise.with_variance(likelihood.variance + surplus)
+
         if reduced:
             adaptive = replace(adaptive, reduced_covariance=reduced.analysis(modes, noise))
         if not (differ and (enough or reduced)):
@@ -210,7 +214,7 @@ class SquareRootUpdate:
             monitor, drift = adaptive.monitor.watching(updated[-1]), increments[-1].mean(0)
             if adaptive.drift is not None:
                 pattern = noise.likelihood(adaptive.drift[None])[0]
-                variance = innovations.variance + surplus
+                variance = innovations.variance + innovations.surplus
                 monitor = monitor.following(innovations.mean, pattern, variance)
                 drift = drift + DRIFT_RETENTION * adaptive.drift
             adaptive = replace(adaptive, monitor=monitor, drift=drift)

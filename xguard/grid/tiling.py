@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from xguard.grid.geometry import Geometry
 
 RADIUS_PER_LENGTH = 1.8  # Tiles of this radius taper about like a Gaussian of length one.
+MOST_SPACED = 200  # Centres are evenly spaced if the domain is at most this many tiles in size.
 CROWDED = 1.3  # An even tile has at most this multiple of the usual number of cells.
 COVERED = 0.6  # Every cell lies within this share of a radius from some tile's centre.
 
@@ -50,7 +52,9 @@ def bumps(
     order = np.random.default_rng(0).permutation(len(points))
     usual = np.median(tree.query_ball_point(points[order[:64]], radius, return_length=True))
     most = math.ceil(CROWDED * usual) + 4 if even else len(points)
-    for centre in order.tolist():
+    # Evenly spaced centres give smoother weights, but finding very many of them is slow.
+    spaced = _far_apart(points, COVERED * radius) if len(points) < MOST_SPACED * usual else []
+    for centre in [*spaced, *order.tolist()]:
         if not covered[centre]:
             near = np.array(tree.query_ball_point(points[centre], radius, return_sorted=True))
             squared = ((points[near] - points[centre]) ** 2).sum(1) / radius**2
@@ -69,6 +73,15 @@ def bumps(
         torch.tensor(own, device=inside.device) for own in (cell, number, weight)
     )
     return inside[cells], tile, weights.float()
+
+
+def _far_apart(points: np.ndarray, distance: float) -> list[int]:
+    """Choose the point farthest from those chosen, until all lie within `distance` of one."""
+    chosen, gaps = [], np.full(len(points), np.inf)
+    while gaps.max() > distance**2:
+        chosen.append(int(gaps.argmax()))
+        gaps = np.minimum(gaps, cdist(points[chosen[-1:]], points, "sqeuclidean")[0])
+    return chosen
 
 
 def tile(geometry: Geometry, length: float) -> Tiling:
