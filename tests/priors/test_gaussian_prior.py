@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from systems import line, ring, rms, weather
 
-from xguard.assimilation.gain import ensemble_covariance
+from xguard.assimilation.gain import SampledCovariance
 from xguard.assimilation.guidance import MatheronConditioner
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
@@ -128,7 +128,12 @@ def test_product_samples_and_variance_are_of_one_matrix(seed, tiles, rank):
 def test_tiles_taper_by_distance_round_the_ring(length):
     geometry = ring(60)
     members = torch.tensor([[1.0], [-1.0]]).expand(2, 60) / np.sqrt(2)  # perfectly correlated
-    taper = dense(ensemble_covariance(members[:, None], tile(geometry, length)))
+    everywhere = Likelihood.of_elements(torch.arange(60), members, torch.ones(60))
+    sampled = SampledCovariance(everywhere, members[:, None], tile(geometry, length))
+    taper = sampled.matrix.numpy()
+    np.testing.assert_allclose(
+        sampled.increments(torch.eye(60).double(), [members])[0], taper, atol=1e-5
+    )
     np.testing.assert_allclose(np.diag(taper), 1, rtol=1e-5)
     assert taper[0, -1] > 0.15
     assert (taper[torch.cdist(geometry.points, geometry.points) > 3.6 * length] == 0).all()

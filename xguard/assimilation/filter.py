@@ -17,7 +17,7 @@ from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.assimilation.noise import Noise, Purpose, centred
 from xguard.assimilation.propagation import MemberExecutor
 from xguard.assimilation.square_root import SquareRootUpdate
-from xguard.assimilation.state import AdaptiveState, State, Step
+from xguard.assimilation.state import State, Step
 from xguard.assimilation.tuning import SELF_TUNING, EnsembleFilter
 from xguard.priors.base import NoiseBelief, Prior
 from xguard.priors.covariance import Covariance
@@ -101,10 +101,13 @@ class Filter(ABC):
         climate = prior.start(step.phase - step.pace, noise.at(step.time, Purpose.RECOVERY))
         latest = mixed_with_climate(state.history[:, -prior.order :], climate, share)
         state = state.revised([*past[: -prior.order], *latest.unbind(1)], self.lag)
-        # What was learned of a narrow ensemble does not hold for this one.
-        kept = ("inflation", "recent_innovations", "last_reports")
-        return replace(
-            state, adaptive=AdaptiveState(**{k: getattr(state.adaptive, k) for k in kept})
+        # The inflation that a lost state ran up would keep members far from any that are possible.
+        return state.adapted(
+            monitor=DivergenceMonitor(),
+            inflation=0.0,
+            reduced_covariance=None,
+            error_evidence=None,
+            drift=None,
         )
 
     def _filled(

@@ -7,15 +7,23 @@ from itertools import chain, repeat
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from xguard.assimilation import linalg
 from xguard.assimilation.likelihood import Likelihood
-from xguard.assimilation.linalg import CovarianceSum, ProjectedCovariance, cholesky, solve
+from xguard.assimilation.linalg import (
+    CovarianceSum,
+    ObservedCovariance,
+    ProjectedCovariance,
+    cholesky,
+    solve,
+)
 from xguard.assimilation.reduced_rank import ProjectedModes
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import Tiling, tile
-from xguard.priors.covariance import Covariance, Normal, Patches
+from xguard.priors.covariance import FactorRows, Normal, Patches, observed_through
+from xguard.priors.frames import pieces
 
 MOST_LENGTHS = 6
 FEWEST_MEMBERS = 5  # Fewer members give no usable sample covariance.
@@ -37,13 +45,47 @@ def candidate_tilings(geometry: Geometry) -> list[Tiling]:
     return [tiling_of(geometry, length) for length in lengths[:MOST_LENGTHS]]
 
 
-def ensemble_covariance(members: Tensor, tiling: Tiling) -> Covariance:
-    """Return the localised sample covariance of `members` (members, frames, state)."""
-    count, frames, size = members.shape
-    anomalies = (members - members.mean(0)).flatten(1).T / math.sqrt(count - 1)
-    index = torch.cat([tiling.index + k * size for k in range(frames)], 1)
-    factor = anomalies[index].mul_(tiling.weight.repeat(1, frames)[..., None])
-    return Covariance([Patches(index, factor)], members.new_zeros(frames * size))
+class SampledCovariance(ObservedCovariance):
+    """A P Aᵀ, for the localised sample covariance P of `members` (members, frames, state).
+
+    Each tile has its own combination of the members, as in a local ensemble transform filter. Only
+    what is observed is gathered by tile, so the cost hardly grows with variables or frames.
+    """
+
+    def __init__(self, likelihood: Likelihood, members: Tensor, tiling: Tiling) -> None:
+        values = members.flatten(1).index_select(1, likelihood.columns).T
+        anomalies = (values - values.mean(1, keepdim=True)) / math.sqrt(len(members) - 1)
+        tiles, weights = (own[likelihood.columns % tiling.cells] for own in tiling.by_cell)
+        entry, slot = weights.nonzero().T
+        touched = FactorRows(entry, tiles[entry, slot], weights[entry, slot], entry, anomalies)
+        self.likelihood, self.tiling = likelihood, tiling
+        self.observed = observed_through(
+            [touched], likelihood.rows, likelihood.weights, len(likelihood)
+        )
+
+    def increments(self, weights: Tensor, frames: Sequence[Tensor]) -> Tensor:
+        """Return P Aᵀ w for each of `frames` (members, state), as (frames, batch, state)."""
+        stacked, count = torch.stack(list(frames), 1), len(frames[0])
+        anomalies = (stacked - stacked.mean(0)).div_(math.sqrt(count - 1))
+        transforms = anomalies.new_zeros(len(self.tiling.index), count, len(weights))
+        for level in self.observed.patches:
+            assert isinstance(level, Patches)
+            transforms[level.tiles] = level.project(weights).T.unflatten(0, (-1, count)).float()
+        tiles, shares = self.tiling.by_cell
+        if len(transforms) == 1:
+            changes = transforms[0].T @ anomalies.flatten(1)
+            return changes.view(len(weights), len(frames), -1).transpose(0, 1)
+        fields = anomalies.view(count, -1, len(tiles))
+        changes = fields.new_zeros(len(tiles), fields.shape[1], len(weights))
+        reached = (transforms.flatten(1).any(1)[tiles] & (shares > 0)).any(1).nonzero()[:, 0]
+        for own in pieces(reached, count * max(len(weights), fields.shape[1])):
+            local = F.embedding_bag(
+                tiles[own], transforms.flatten(1), mode="sum", per_sample_weights=shares[own]
+            )
+            changes[own] = fields.index_select(2, own).permute(2, 1, 0).contiguous() @ local.view(
+                len(own), count, -1
+            )
+        return changes.permute(2, 1, 0).reshape(len(weights), len(frames), -1).transpose(0, 1)
 
 
 @dataclass(frozen=True)
@@ -55,8 +97,7 @@ class Gain:
     """
 
     noise: ProjectedCovariance
-    tiling: Tiling
-    sampled: ProjectedCovariance | None
+    sampled: SampledCovariance | None
     exact: ProjectedModes | None
     share: float
 
@@ -71,12 +112,8 @@ class Gain:
         share: float = 1.0,
     ) -> "Gain":
         """Build the gain. `forecast` (members, frames, state) runs from the latest frame back."""
-        sampled = (
-            ProjectedCovariance(likelihood, ensemble_covariance(forecast, tiling))
-            if share
-            else None
-        )
-        return cls(noise, tiling, sampled, exact if share < 1 else None, share)
+        sampled = SampledCovariance(likelihood, forecast, tiling) if share else None
+        return cls(noise, sampled, exact if share < 1 else None, share)
 
     @property
     def terms(self) -> CovarianceSum:
@@ -111,14 +148,12 @@ class Gain:
             for change, exact in zip(changes[::-1], reached[::-1], strict=False):
                 change.add_(exact, alpha=1 - self.share)
         if self.sampled:
-            adjoint = self.sampled.likelihood.adjoint(weights)
-            coefficients = self.sampled.covariance.patches[0].project(adjoint)
             factors = chain(
                 time_localisation, repeat(time_localisation[-1] if time_localisation else 1.0)
             )
-            for change, frame, factor in zip(changes[::-1], frames[::-1], factors, strict=False):
-                (patches,) = ensemble_covariance(frame[:, None], self.tiling).patches
-                change.add_(patches.expand(coefficients, frame.shape[1]), alpha=self.share * factor)
+            sampled = self.sampled.increments(weights, frames).unbind()
+            for change, own, factor in zip(changes[::-1], sampled[::-1], factors, strict=False):
+                change.add_(own, alpha=self.share * factor)
         return changes
 
 

@@ -34,7 +34,54 @@ class CovarianceTerm(Protocol):
     def __call__(self, values: Tensor) -> Tensor: ...
 
 
-class ProjectedCovariance:
+class ObservedCovariance:
+    """A covariance of the observations in a `likelihood`, as the operator `observed`."""
+
+    def __init__(self, likelihood: Likelihood, observed: Covariance) -> None:
+        self.likelihood, self.observed = likelihood, observed
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return self.observed(values.double())
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        """The covariance as (count, count), in float64."""
+        return self.observed.dense()
+
+    @cached_property
+    def blocks(self) -> list["ObservedCovariance"]:
+        """The diagonal blocks. Observations are sorted by place, so neighbours mostly share one."""
+        likelihood = self.likelihood
+        block = torch.arange(len(likelihood), device=likelihood.values.device) // BLOCK
+        rows = (block == k for k in range(-(-len(likelihood) // BLOCK)))
+        return [
+            ObservedCovariance(likelihood.where(own), self.observed.among(own.nonzero()[:, 0]))
+            for own in rows
+        ]
+
+    def divide(self, share: float, values: Tensor) -> Tensor:
+        """Multiply each row by the inverse of R plus this `share` of the covariance."""
+        if share == 1:
+            return _divided(self.root, values)
+        signal, basis = self.spectrum
+        return values @ basis / (1 - (1 - share) * signal) @ basis.T
+
+    @cached_property
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        """Λ and W, where Wᵀ (R + A C Aᵀ) W is the identity and Wᵀ A C Aᵀ W is diag(Λ)."""
+        half = torch.linalg.solve_triangular(self.root, self.matrix, upper=False)
+        signal, turn = torch.linalg.eigh(
+            torch.linalg.solve_triangular(self.root, half.T, upper=False)
+        )
+        return signal.clamp(0, 1), torch.linalg.solve_triangular(self.root.T, turn, upper=True)
+
+    @cached_property
+    def root(self) -> Tensor:
+        """The Cholesky factor of R + A C Aᵀ."""
+        return cholesky([(1.0, self)])
+
+
+class ProjectedCovariance(ObservedCovariance):
     """A C Aᵀ: a `covariance` C in observation space. Earlier frames, which C lacks, have none."""
 
     def __init__(self, likelihood: Likelihood, covariance: Covariance) -> None:
@@ -46,7 +93,7 @@ class ProjectedCovariance:
         return self.observed(values.double())
 
     @cached_property
-    def observed(self) -> Covariance:
+    def observed(self) -> Covariance:  # type: ignore[override]
         """A C Aᵀ as an operator, whose cost follows the observations and not the cells."""
         own = self.likelihood
         return self.covariance.observed(own.rows, own.columns, own.weights, len(own))
@@ -90,45 +137,9 @@ class ProjectedCovariance:
     def solve(self, share: float, innovation: Tensor) -> Tensor:
         """Multiply each row by (R + share A C Aᵀ)⁻¹, without factoring anew for each share."""
         if innovation.shape[1] <= DIRECT_LIMIT:
-            return self._divide(share, innovation.double())
-        precondition = _by_block([partial(block._divide, share) for block in self.blocks])
+            return self.divide(share, innovation.double())
+        precondition = _by_block([partial(block.divide, share) for block in self.blocks])
         return conjugate_gradients(product([(share, self)]), precondition, innovation.double())
-
-    def _divide(self, share: float, values: Tensor) -> Tensor:
-        if share == 1:
-            return _divided(self.root, values)
-        signal, basis = self.spectrum
-        return values @ basis / (1 - (1 - share) * signal) @ basis.T
-
-    @cached_property
-    def spectrum(self) -> tuple[Tensor, Tensor]:
-        """Λ and W, where Wᵀ (R + A C Aᵀ) W is the identity and Wᵀ A C Aᵀ W is diag(Λ)."""
-        half = torch.linalg.solve_triangular(self.root, self.matrix, upper=False)
-        signal, turn = torch.linalg.eigh(
-            torch.linalg.solve_triangular(self.root, half.T, upper=False)
-        )
-        return signal.clamp(0, 1), torch.linalg.solve_triangular(self.root.T, turn, upper=True)
-
-    @cached_property
-    def blocks(self) -> list["ProjectedCovariance"]:
-        """The diagonal blocks. Observations are sorted by place, so neighbours mostly share one."""
-        likelihood = self.likelihood
-        block = torch.arange(len(likelihood), device=likelihood.values.device) // BLOCK
-        blocks = []
-        for k in range(-(-len(likelihood) // BLOCK)):
-            blocks.append(ProjectedCovariance(likelihood.where(block == k), self.covariance))
-            blocks[-1].observed = self.observed.among((block == k).nonzero()[:, 0])
-        return blocks
-
-    @cached_property
-    def root(self) -> Tensor:
-        """The Cholesky factor of R + A C Aᵀ."""
-        return cholesky([(1.0, self)])
-
-    @cached_property
-    def matrix(self) -> Tensor:
-        """A C Aᵀ as (count, count), in float64."""
-        return self.observed.dense()
 
 
 CovarianceSum = Sequence[tuple[float, CovarianceTerm]]
@@ -172,7 +183,7 @@ def preconditioner(terms: CovarianceSum) -> Callable[[Tensor], Tensor]:
         root = first.root if alone and isinstance(first, ProjectedCovariance) else cholesky(terms)
         return partial(_divided, root)
 
-    local = [(w, term) for w, term in terms if isinstance(term, ProjectedCovariance)]
+    local = [(w, term) for w, term in terms if isinstance(term, ObservedCovariance)]
     blocks = zip(*([(w, block) for block in term.blocks] for w, term in local), strict=True)
     return _by_block([partial(_divided, cholesky(own)) for own in blocks])
 

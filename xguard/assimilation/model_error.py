@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xguard.assimilation.likelihood import Likelihood
-from xguard.assimilation.linalg import BLOCK, DIRECT_LIMIT, CovarianceSum, ProjectedCovariance
+from xguard.assimilation.linalg import BLOCK, DIRECT_LIMIT, CovarianceSum, ObservedCovariance
 from xguard.priors.base import NoiseBelief
 
 MULTIPLES = torch.logspace(-5, 3, 129, dtype=torch.float64)
@@ -41,7 +41,7 @@ def noise_evidence(
     belief: NoiseBelief,
     earlier: Tensor | None,
     innovation: Tensor,
-    noise: ProjectedCovariance,
+    noise: ObservedCovariance,
     forecast: CovarianceSum,
 ) -> Tensor:
     """Add the log likelihood of each multiple of `noise`, given the mean `innovation` (count,).
@@ -55,7 +55,7 @@ def noise_evidence(
     rows = rows[:: math.ceil(len(rows) / MOST_WEIGHED)]
     if count > DIRECT_LIMIT:
         noise = noise.blocks[0]
-        forecast = [(w, t.blocks[0]) for w, t in forecast if isinstance(t, ProjectedCovariance)]
+        forecast = [(w, t.blocks[0]) for w, t in forecast if isinstance(t, ObservedCovariance)]
     fixed = sum((w * t.matrix[rows[:, None], rows] for w, t in forecast), _errors(likelihood, rows))
     fixed.diagonal().mul_(1 + 1e-6)
     root, shape = torch.linalg.cholesky(fixed), noise.matrix[rows[:, None], rows]

@@ -5,15 +5,13 @@ removed by differencing, after Bryson and Henrikson (1968). If e_t = ρ e_{t-1} 
 y_{t-1} measures A x_t - ρ A x_{t-1} with the fresh error w.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from xguard.assimilation.likelihood import Likelihood
-from xguard.assimilation.linalg import ProjectedCovariance
-from xguard.priors.covariance import Covariance
 
 # These variances, in units of the climate's, are weighed against each other.
 ERROR_CANDIDATES = torch.logspace(-6, 0.5, 40, dtype=torch.float64)
@@ -36,13 +34,13 @@ def likely_variance(likelihood: Likelihood, evidence: Tensor | None) -> Tensor:
 def estimate_errors(
     likelihood: Likelihood,
     forecast: Tensor,
-    covariances: Sequence[Covariance],
+    expected_of: Callable[[Likelihood], Tensor],
     evidence: Tensor | None,
 ) -> tuple[Likelihood, Tensor]:
     """Fill in the unknown variances with their posterior mean, one for each variable.
 
-    `forecast` (members, state) has the sum of `covariances`. `evidence` (variables, candidates)
-    is the log likelihood so far, and is returned with this frame added.
+    `expected_of` gives the covariance of `forecast` (members, state) at some of the observations.
+    `evidence` (variables, candidates) is the log likelihood so far, and gains this frame's.
     """
     variance = likelihood.variance.clone()
     candidates = ERROR_CANDIDATES.to(variance.device)
@@ -54,9 +52,7 @@ def estimate_errors(
         stride = -(-int(rows.sum()) // MOST_USED)
         sample = likelihood.where(rows & (rows.cumsum(0) % stride == 0))
         unit = sample.variance.double().sqrt()
-        expected = (
-            sum(ProjectedCovariance(sample, c).matrix for c in covariances) / unit / unit[:, None]
-        )
+        expected = expected_of(sample) / unit / unit[:, None]
         spectrum, directions = torch.linalg.eigh(expected)
         innovations = ((sample.values - sample(forecast)).mean(0) / unit) @ directions
         total = spectrum.clamp_min(0) + candidates[:, None]

@@ -11,8 +11,8 @@ from xguard.assimilation.divergence import surviving_members
 from xguard.assimilation.gain import (
     FEWEST_MEMBERS,
     Gain,
+    SampledCovariance,
     candidate_tilings,
-    ensemble_covariance,
     tiling_of,
 )
 from xguard.assimilation.inflation import (
@@ -126,12 +126,16 @@ class SquareRootUpdate:
         """Estimate the error variances that are unknown."""
         if not bool((linear.unknown >= 0).any()):
             return linear, state
-        forecast, covariances, adaptive = self.reached(linear), [self.covariance], state.adaptive
-        if len(forecast) > 1:
-            tiling = chosen(adaptive, self.tilings)
-            covariances.append(ensemble_covariance(forecast, tiling))
+        forecast, adaptive = self.reached(linear), state.adaptive
+
+        def expected_of(some: Likelihood) -> Tensor:
+            noise = ProjectedCovariance(some, self.covariance).matrix
+            if len(forecast) == 1:
+                return noise
+            return noise + SampledCovariance(some, forecast, chosen(adaptive, self.tilings)).matrix
+
         linear, evidence = estimate_errors(
-            linear, forecast.flatten(1), covariances, adaptive.error_evidence
+            linear, forecast.flatten(1), expected_of, adaptive.error_evidence
         )
         return linear, state.adapted(error_evidence=evidence)
 

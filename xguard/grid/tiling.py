@@ -6,6 +6,7 @@ covariance C, stays positive semi-definite, and vanishes beyond two radii.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -24,14 +25,27 @@ COVERED = 0.6  # Every cell lies within this share of a radius from some tile's 
 
 @dataclass(frozen=True)
 class Tiling:
-    """State indices and weights, both (tiles, size). Padding has weight zero."""
+    """State indices and weights, both (tiles, size), on so many `cells`. Padding has no weight."""
 
     index: Tensor
     weight: Tensor
+    cells: int
 
     def by_variable(self, variables: int) -> "Tiling":
         shape = variables * len(self.index), -1
-        return Tiling(self.index.view(shape), self.weight.reshape(shape))
+        return Tiling(self.index.view(shape), self.weight.reshape(shape), self.cells)
+
+    @cached_property
+    def by_cell(self) -> tuple[Tensor, Tensor]:
+        """The tiles that cover each cell, and their weights, padded to (cells, most)."""
+        number, slot = ((self.index < self.cells) & (self.weight > 0)).nonzero().T
+        cell, order = self.index[number, slot].sort(stable=True)
+        counts = cell.bincount(minlength=self.cells)
+        rank = torch.arange(len(cell), device=cell.device) - (counts.cumsum(0) - counts)[cell]
+        tiles = cell.new_zeros(self.cells, int(counts.max()))
+        weights = torch.zeros_like(tiles, dtype=self.weight.dtype)
+        tiles[cell, rank], weights[cell, rank] = number[order], self.weight[number, slot][order]
+        return tiles, weights
 
 
 def bumps(
@@ -90,4 +104,4 @@ def tile(geometry: Geometry, length: float) -> Tiling:
     sizes = number.bincount().tolist()
     cells = pad_sequence(list(cell.split(sizes)), batch_first=True, padding_value=int(cell[0]))
     weight = pad_sequence(list(weight.split(sizes)), batch_first=True)
-    return Tiling(geometry.elements(cells), weight.repeat(1, geometry.variables))
+    return Tiling(geometry.elements(cells), weight.repeat(1, geometry.variables), geometry.cells)

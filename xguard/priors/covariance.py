@@ -59,6 +59,8 @@ class Level(nn.Module, ABC):
 class Patches(Level):
     """Columns of F: `factor` (tiles, size, rank) on the state elements `index` (tiles, size)."""
 
+    tiles: Tensor  # Those that `Covariance.observed` makes say which tiles they come from.
+
     def __init__(self, index: Tensor, factor: Tensor, *, saved: bool = True) -> None:
         super().__init__()
         self.index = nn.Buffer(index, persistent=saved)
@@ -244,8 +246,7 @@ class Covariance(nn.Module):
                     torch.ones_like(weights),
                 )
                 touched.append(FactorRows(every, columns, ones, columns, self.nugget[:, None]))
-            levels = [patches for own in touched for patches in _packed(own, rows, weights, count)]
-            observed = Covariance(levels, weights.new_zeros(count, dtype=torch.float64))
+            observed = observed_through(touched, rows, weights, count)
             _latest[self.levels] = operator, observed
         return observed.times(self.multiple)
 
@@ -279,6 +280,14 @@ class Covariance(nn.Module):
         return total
 
 
+def observed_through(
+    touched: Sequence[FactorRows], rows: Tensor, weights: Tensor, count: int
+) -> Covariance:
+    """Return the covariance A F Fᵀ Aᵀ, given the rows of F that are `touched` by A's entries."""
+    levels = [patches for own in touched for patches in _packed(own, rows, weights, count)]
+    return Covariance(levels, weights.new_zeros(count, dtype=torch.float64))
+
+
 def _packed(own: FactorRows, rows: Tensor, weights: Tensor, count: int) -> Iterator[Patches]:
     """Form A F in each tile, and pad tiles that have about as many rows of A together."""
     keys, group = (own.tile * count + rows[own.place]).unique(return_inverse=True)
@@ -292,7 +301,9 @@ def _packed(own: FactorRows, rows: Tensor, weights: Tensor, count: int) -> Itera
         slots = torch.arange(int(sizes[own].max()), device=keys.device)
         real = slots < sizes[own, None]
         taken = (firsts[own, None] + slots) * real
-        yield Patches(keys[taken] % count, factor[taken].mul_(real[..., None]))
+        patches = Patches(keys[taken] % count, factor[taken].mul_(real[..., None]))
+        patches.tiles = keys[firsts[own]] // count
+        yield patches
 
 
 def _matches(left: Tensor, right: Tensor, size: int) -> tuple[Tensor, Tensor]:
