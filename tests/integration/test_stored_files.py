@@ -92,3 +92,55 @@ def test_a_version_1_checkpoint_resumes(record, tmp_path):
     assert list(after["curve"][3]) == before["curve"][3]
     assert after["steps"] > before["steps"]
     assert after["relative_error"] <= before["relative_error"] < 1
+
+
+def damped(state):
+    return state.assign(
+        u=state.u.mean("x") + state.get("rate", 0.5) * (state.u - state.u.mean("x"))
+    )
+
+
+def results(*groups):
+    return (xr.load_dataset(STORED / "results-3.nc", group=group) for group in groups)
+
+
+def test_a_version_3_model_keeps_its_levels_its_noise_and_its_patterns():
+    start, forecast, cloudy, filled = results("start", "forecast", "cloudy", "filled")
+    options = {"model": STORED / "gaussian-3.safetensors", "seed": 0}
+    xr.testing.assert_allclose(
+        start.guard.forecast(2, members=2, **options).u, forecast.u, atol=1e-4
+    )
+    xr.testing.assert_allclose(
+        cloudy.guard.assimilate(**options).mean("realization"), filled, atol=2e-3
+    )
+
+
+def test_a_version_3_correction_of_a_users_model_forecasts_as_it_did(record):
+    model = xguard.load(STORED / "hybrid-3.safetensors", dynamics=xguard.Dynamics(damped, "1D"))
+    result = record.guard.forecast(2, model=model, members=2, seed=0)
+    xr.testing.assert_allclose(result.u, next(results("hybrid")).u, atol=1e-3)
+
+
+def test_a_version_3_restart_keeps_its_parameter(record, tmp_path):
+    start, expected = results("members", "cycled")
+    options = {
+        "model": xguard.Dynamics(damped, "1D"),
+        "restart": shutil.copy(STORED / "restart-3.nc", tmp_path),
+    }
+    result = start.guard.assimilate(record.isel(time=slice(-2, None)), error=0.3, **options)
+    xr.testing.assert_allclose(result.mean("realization"), expected, atol=0.05)
+
+
+def test_a_store_with_version_2_progress_resumes(record, tmp_path, capsys):
+    shutil.unpack_archive(STORED / "unfinished-store-2.zip", tmp_path)
+    past, obs = record.isel(time=slice(-4)), record.isel(time=slice(-4, None), x=[1, 4])
+    options = {"model": STORED / "gaussian-1.safetensors", "error": 0.3, "lag": 1, "members": 8}
+    resumed = past.guard.assimilate(obs, store=tmp_path / "out.zarr", **options)
+    assert "resumed" in capsys.readouterr().err
+    xr.testing.assert_allclose(resumed, past.guard.assimilate(obs, seed=5, **options), atol=0.05)
+
+
+def test_a_version_3_checkpoint_resumes(record, tmp_path):
+    path = shutil.copy(STORED / "checkpoint-3.safetensors", tmp_path)
+    options = {"kind": "interpolant", "architecture": xguard.Architecture(4, 1, 2)}
+    assert record.guard.fit(steps=20, checkpoint=path, **options).training["seed"] == 7
