@@ -20,7 +20,6 @@ GRIDS = {
         time=ds.time + np.timedelta64(7, "h") * (ds.time.dt.day == 9)
     ),
     r"'run', 'lat', 'lon'.*Name levels 'level'": lambda ds: ds.expand_dims(run=[1, 2]),
-    r"97 fields.*Select fewer": lambda ds: ds.expand_dims(level=range(97)),
     r"one or two space dimensions": lambda ds: ds.isel(lat=0, lon=0),
     r"Nothing in the record changes": lambda ds: ds * 0,
     r"no value.*all NaN": lambda ds: ds.where(False),

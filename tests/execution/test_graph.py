@@ -75,7 +75,8 @@ def test_a_pool_of_processes_gives_the_same_result(calls):
 def test_batches_halve_when_memory_runs_out(calls, name, model, diffusion, monkeypatch):
     expected, sizes = calls[name](), []
     kind = type((diffusion if name == "forecast" else model).prior)
-    draw = kind.draw
+    method = "draw" if name == "forecast" else "mean"
+    draw = getattr(kind, method)
 
     def cramped(prior, history, *arguments):
         frame = draw(prior, history, *arguments)  # so that noise has been used up
@@ -84,7 +85,7 @@ def test_batches_halve_when_memory_runs_out(calls, name, model, diffusion, monke
         sizes.append(len(history))
         return frame
 
-    monkeypatch.setattr(kind, "draw", cramped)
+    monkeypatch.setattr(kind, method, cramped)
     xr.testing.assert_allclose(calls[name](), expected, atol=1e-3, rtol=0)
     assert set(sizes) == {2}
 

@@ -42,7 +42,9 @@ class TestEach:
     def test_noise_of_any_size_on_the_start_dies_down(self, name, size):
         truth = getattr(xguard.datasets, name)(11, trajectories=4, seed=5).u
         noise = size * float(truth.std()) * np.random.default_rng(0).standard_normal(truth.shape)
-        result = (truth + noise)[:, :1].guard.forecast(10, model=name, members=1, seed=0)
+        result = (truth + noise)[:, :1].guard.forecast(
+            10, model=name, members=1, seed=0, start_error=0
+        )
         assert metrics.rmsd(result, truth).max() < 0.6 * rms(noise)
 
     @pytest.mark.parametrize(

@@ -248,7 +248,7 @@ def test_what_cannot_be_combined_is_refused(system):
         (point, {"operators": square}, "Give it as a number in background="),
         (mean.assign(time_upper=2e4), {"members": 999, "chunks": {"time": 9999}}, "can hold 16795"),
         (point, {"operators": {"U": square["u"]}}, "names 'U', but the observations have"),
-        (point, {"method": "enkf", "members": 4}, "needs 8 members"),
+        (point, {"method": "enkf", "members": 4}, "needs 5 members"),
     ]:
         with pytest.raises(ValueError, match=message):
             ds.guard.assimilate(obs, **options, **more)

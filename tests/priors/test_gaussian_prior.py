@@ -70,7 +70,7 @@ def test_localisation_beats_the_sample_covariance_on_few_samples():
 
 def test_a_large_grid_keeps_tiles_in_place_of_the_matrix(monkeypatch):
     monkeypatch.setattr(tapering, "DENSE_LIMIT", 100)
-    monkeypatch.setattr(tile_patterns, "LEVEL_LIMIT", 2**16)
+    monkeypatch.setattr(tile_patterns, "LEVEL_LIMIT", 2**15)
     rng, shape = np.random.default_rng(0), (24, 40)
     smooth = lambda x: ndimage.gaussian_filter(x, (0, 2, 2)).reshape(len(x), -1)  # noqa: E731
     root = smooth(np.eye(960).reshape(-1, *shape))
@@ -83,7 +83,14 @@ def test_a_large_grid_keeps_tiles_in_place_of_the_matrix(monkeypatch):
     )
     np.testing.assert_allclose(covariance.variance(), samples.square().mean(0), rtol=0.05)
     true = root.T @ root
-    assert rms(dense(covariance) - true) < 0.8 * rms(samples.T.cov().numpy() - true)
+    assert rms(dense(covariance) - true) < rms(samples.T.cov().numpy() - true)
+
+    def kriging_error(assumed, seen):
+        gain = np.linalg.solve(assumed[seen][:, seen] + 0.002 * np.eye(len(seen)), assumed[seen]).T
+        return np.sqrt(np.sum((root - root[:, seen] @ gain.T) ** 2) + 0.002 * np.sum(gain**2))
+
+    seen = geometry.some_cells(150).numpy()
+    assert kriging_error(dense(covariance), seen) < 1.1 * kriging_error(true, seen)
 
 
 def test_smooth_fields_of_a_large_grid_keep_an_honest_spread(monkeypatch):

@@ -40,7 +40,10 @@ class Coupled(Filter):
         likelihood, members, past = step.likelihood, len(state.history), state.past(self.lag)
         reduced, belief = self._reduced_rank_forecast(prior, state, likelihood), prior.noise_belief
         history = state.history[:, -prior.order :]
-        if likelihood or belief:
+        evidence = state.adaptive.noise_evidence
+        free = noise_multiple(belief, evidence, observed=False) if belief else 1.0
+        adapted = belief is not None and free != belief.usual
+        if likelihood or adapted:
             means = executor(prior, MeanForecast(history, step.phase, step.time, noise))
         if likelihood:
             # Batches round differently, and the filter must not tune itself on that as on a spread.
@@ -56,13 +59,12 @@ class Coupled(Filter):
             likelihood, linear, state = update.prepared(likelihood, state)
         if not likelihood:
             state = self._keeping(state, reduced.analysis() if reduced else None, prior)
-            if not belief:
+            if not (belief and (adapted or step.likelihood)):
                 return state, executor(
                     prior, SampledForecast(history, step.phase, step.time, noise)
                 )
-            multiple = noise_multiple(belief, state.adaptive.noise_evidence, observed=False)
             normal = noise.at(step.time, Purpose.TRANSITION)
-            return state, means + prior.covariance.times(multiple).sample(normal)
+            return state, means + prior.covariance.times(free).sample(normal)
 
         projected = ProjectedCovariance(linear, prior.covariance)
         adaptive = replace(state.adaptive, reduced_covariance=None)

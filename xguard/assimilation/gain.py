@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from weakref import WeakKeyDictionary
 
 import torch
@@ -144,13 +144,16 @@ class Gain:
         """
         changes = [frame.new_zeros(len(weights), frame.shape[1]) for frame in frames]
         if self.exact:
-            reached = self.exact.increments(weights).unbind(1)
-            for change, exact in zip(changes[::-1], reached[::-1], strict=False):
+            linear = self.exact.increments(weights).unbind(1)
+            for change, exact in zip(changes[::-1], linear[::-1], strict=False):
                 change.add_(exact, alpha=1 - self.share)
         if self.sampled:
             factors = chain(
                 time_localisation, repeat(time_localisation[-1] if time_localisation else 1.0)
             )
+            # The gain counts on the frames that are observed to move in full.
+            reached = self.sampled.likelihood.size // frames[0].shape[1]
+            factors = chain([1.0] * reached, islice(factors, reached, None))
             sampled = self.sampled.increments(weights, frames).unbind()
             for change, own, factor in zip(changes[::-1], sampled[::-1], factors, strict=False):
                 change.add_(own, alpha=self.share * factor)

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from xguard.assimilation.inflation import LARGEST_INNOVATION
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import BLOCK, DIRECT_LIMIT, CovarianceSum, ObservedCovariance
 from xguard.priors.base import NoiseBelief
@@ -61,7 +62,11 @@ def noise_evidence(
     root, shape = torch.linalg.cholesky(fixed), noise.matrix[rows[:, None], rows]
     half = torch.linalg.solve_triangular(root, shape, upper=False)
     spectrum, turn = torch.linalg.eigh(torch.linalg.solve_triangular(root, half.T, upper=False))
-    white = torch.linalg.solve_triangular(root, innovation[rows, None].double(), upper=False)
+    innovation = innovation[rows].double()
+    if math.isfinite(belief.width):  # One wild value says little against a Q that was fitted.
+        limit = LARGEST_INNOVATION * (fixed + shape).diagonal().sqrt()
+        innovation = innovation.clamp(-limit, limit)
+    white = torch.linalg.solve_triangular(root, innovation[:, None], upper=False)
     total = 1 + MULTIPLES.to(root.device)[:, None] * spectrum.clamp_min(0)
     latest = -0.5 * (total.log() + (turn.T @ white)[:, 0] ** 2 / total).sum(1)
     retention = LASTING if math.isinf(belief.width) else PASSING

@@ -32,8 +32,10 @@ class SpectralPath:
 
     def __init__(self, projected: ProjectedCovariance, normal: Normal) -> None:
         signal, basis = projected.spectrum
-        signal, basis = signal[signal > LEAST_SIGNAL], basis[:, signal > LEAST_SIGNAL]
-        self.projected, self.normal, self.basis = projected, normal, basis / signal.sqrt()
+        # Directions are left out by zeros, since selecting them makes the host wait for a card.
+        signal, basis = signal * (signal > LEAST_SIGNAL), basis * (signal > LEAST_SIGNAL)
+        self.projected, self.normal = projected, normal
+        self.basis = basis / signal.clamp_min(LEAST_SIGNAL).sqrt()
         self.precision = signal / (1 - signal).clamp_min(1e-12)
         self.values = projected.likelihood.values.double() @ self.basis
         self.fed, self.turn = torch.zeros_like(signal), projected.root.T @ basis
@@ -78,6 +80,5 @@ class SpectralPath:
         return self._frames(change / precision)
 
     def unfed(self, change: Tensor) -> Tensor:
-        if not bool(self.fed.any()):
-            return change
+
         return change - self._frames(self.fed * self._coordinates(change))

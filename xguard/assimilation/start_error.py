@@ -23,7 +23,7 @@ def excess_noise(prior: Prior, frames: Tensor, phase: Tensor) -> Tensor | None:
 
     It is (members, 1, state), or None unless some frames are plainly noisier than the record was.
     """
-    if not prior.has_climate or not frames.shape[1]:
+    if not prior.has_climate:
         return None
     base, geometry = getattr(prior, "base", prior), prior.geometry
     generator = torch.Generator().manual_seed(0)

@@ -121,7 +121,7 @@ def _first_history(
     error: Tensor | None = None
     if shared.start_error is not None and not origin.own:
         error = _in_anomalies(torch.tensor(shared.start_error), origin.frames, phase, climatology)
-    elif not (origin.cold or origin.own):
+    elif frames.shape[1] and not (origin.cold or origin.own):
         error = excess_noise(prior, frames, phase[:, -1, :2].to(noise.device))
     if error is not None and bool(error.any()):
         draws = noise.at(int(run.times[0, 0]), Purpose.START_ERROR)(frames[0].numel())

@@ -135,7 +135,7 @@ def with_background_error(
         return table, None
     names = "variance", "departure", "debiased", "first_guess"
     variance, departure, value, guess = (table[name].astype(float) for name in names)
-    gridded, shape, fits = transform.gridded, np.ones(len(table)), {}
+    gridded, shape, fits = transform.gridded, np.full(len(table), np.nan), {}
     skewed = (transform.bounds[2, :-1] < 1) & (skill.weights == 1)
     for number in np.flatnonzero(skewed) if not given and gridded.members is None else ():
         own = met & (table["variable"] == number)
@@ -147,12 +147,8 @@ def with_background_error(
             variance[own] = np.where(table["estimated"][own], size**2, variance[own])
             shape[own] = size / np.sqrt(np.mean(size**2))
 
-    prepared = table.assign(
-        variance=variance,
-        departure=departure,
-        error_shape=np.where(np.isin(table["variable"], list(fits)), shape, np.nan),
-    )
-    background, variance[met] = _estimated(prepared.where(met), transform, given, skill.weights)
+    prepared = table.assign(variance=variance, departure=departure).where(met)
+    background, variance[met] = _estimated(prepared, transform, given, skill.weights, shape[met])
     amounts = []
     for number, error in fits.items():
         own, channels = met & (table["variable"] == number), gridded.channels[number]
@@ -174,9 +170,16 @@ def with_background_error(
 
 
 def _estimated(
-    table: ObservationTable, transform: StateTransform, given: float | None, weights: np.ndarray
+    table: ObservationTable,
+    transform: StateTransform,
+    given: float | None,
+    weights: np.ndarray,
+    shape: np.ndarray,
 ) -> tuple[BackgroundError, np.ndarray]:
-    """Return the background's error, and the own error variance of the rows, which all meet it."""
+    """Return the background's error, and the own error variance of the rows, which all meet it.
+
+    `shape` is the relative size of that error at each row's amount, or NaN if it has no such size.
+    """
     gridded, prior, quantities = transform.gridded, transform.model.prior, table.quantities
     rows, operator = table.rows, table.operator
     climate = transform.climatology.deviation[0].numpy().reshape(transform.shape)
@@ -198,7 +201,7 @@ def _estimated(
         operator.data if given else operator_terms(rows, operator, transform.season, gridded.size)
     )
     # That of an amount follows the amount.
-    amount = np.repeat(table["error_shape"], np.diff(operator.indptr))
+    amount = np.repeat(shape, np.diff(operator.indptr))
     terms = np.where(np.isnan(amount), terms, operator.data * amount)
     columns = operator.indices % gridded.size  # A mean over time counts as if the error lasted.
     seen = sparse.csr_array(

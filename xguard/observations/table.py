@@ -61,7 +61,6 @@ SCHEMA = {
     "debiased": (NUMBER, "The value less its bias and less the response to any forcing."),
     "variance": (NUMBER, "The error variance, or NaN if the filter is to estimate it."),
     "estimated": (FLAG, "No error was given."),
-    "error_shape": (NUMBER, "The relative size of the background's error at this amount, or NaN."),
     "characterised": (FLAG, "The site's error is known well enough to stay apart from others."),
     "error_site": (WHOLE, "The site among the representativeness errors, or -1."),
     "superob": (WHOLE, "The number of the superobservation that it is averaged into."),

@@ -14,7 +14,7 @@ from xguard.nn.denoisers import MeanCorrection, ResidualDenoiser, StateNetwork
 from xguard.nn.network import Architecture
 from xguard.nn.spectral import SpectralTruncation
 from xguard.priors.autoregression import shifted
-from xguard.priors.base import Conditioner, Prior
+from xguard.priors.base import Conditioner, NoiseBelief, Prior
 from xguard.priors.covariance import Covariance, Normal
 from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.sampler import NoiseSchedule, reverse_diffusion, stochasticity
@@ -144,6 +144,11 @@ class LearnedPrior(BuiltOnGaussian):
     def each_schedule(self) -> Iterator[NoiseSchedule]:
         """Follow in turn each schedule that needs a variance scale, and end on the default."""
         yield self.schedule
+
+    @property
+    def noise_belief(self) -> NoiseBelief | None:  # type: ignore[override]
+        """Without a denoiser, a noisy system is filtered as its base is."""
+        return self.base.noise_belief if self.nearly_linear and not self.schedule else None
 
     @property
     def tolerates_tf32(self) -> bool:

@@ -100,6 +100,9 @@ def fit_separable(samples: Tensor, geometry: Geometry) -> list[Separable]:
     """
     fields = samples[:: 1 + samples.numel() // 2**22].unflatten(1, geometry.active.shape)
     inside, flat = geometry.active.any(0), Multiscale.flat(geometry)
+    # One more octave stands for what is the same all over the domain.
+    lengths = [0, *flat.lengths, math.inf]
+    flat = Multiscale(torch.ones(len(lengths)).double(), flat.finest)
     series = F.normalize(fields.transpose(0, 1).flatten(1).double())
     sizes, modes = (part.flip(-1) for part in torch.linalg.eigh(series @ series.T))
     sizes, octave = sizes.clamp_min(0), torch.arange(1, len(sizes) + 1).log2().ceil()
@@ -112,7 +115,7 @@ def fit_separable(samples: Tensor, geometry: Geometry) -> list[Separable]:
     scale = geometry.active.flatten().float()
     return [
         Separable(*bumps(geometry, length), (modes * (sizes * share).sqrt()).float(), scale)
-        for length, share in zip([0, *flat.lengths], shares, strict=True)
+        for length, share in zip(lengths, shares, strict=True)
         if length == 0 or share.max() > NEGLIGIBLE
     ]
 

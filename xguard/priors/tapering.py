@@ -179,7 +179,7 @@ def _tiled(
         weight, levels, nugget = blend() if count > len(samples) else (weight, levels, nugget)
         add(last)
         estimate = tiles.covariance().scaled(geometry.active.flatten() * weight**0.5)
-        levels, nugget = [*estimate.patches, *levels], torch.hypot(nugget, estimate.nugget)
+        levels = [*estimate.patches, *levels]
     total, variance = Covariance(levels, nugget), squares / count
     return total.scaled(
         (variance.clamp_min(1e-14) / total.variance().clamp_min(1e-30)).sqrt()

@@ -30,7 +30,6 @@ class TileEstimate:
         )
         self.active, self.count = geometry.active.flatten(), 0
         self.levels: list[Patches] = []
-        self.left = torch.zeros(geometry.size)
 
     def add(self, remainder: Tensor) -> None:
         """Take in more samples, which are overwritten. The first settle the number of levels."""
@@ -51,10 +50,10 @@ class TileEstimate:
             if left.sum() < UNEXPLAINED * self.active.sum():
                 break
         self.plan, self.count = plan, self.count + len(remainder)
-        self.left = self.left.lerp(left, share)
 
     def covariance(self) -> Covariance:
-        return Covariance(self.levels, self.left.sqrt())
+        """Return the patterns alone. What they leave is seldom white, and is for the caller."""
+        return Covariance(self.levels, torch.zeros(len(self.active)))
 
 
 def _merged(old: Patches, new: Patches, share: float, rank: int) -> Patches:
