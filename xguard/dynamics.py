@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
+from dask.base import tokenize
 from torch import Tensor
 
 from xguard.arguments import listed, positive_number, refuse
@@ -88,9 +89,10 @@ def _ingredients(thing: Any, seen: set[int]) -> Iterator[Any]:
     parts: list[Any] = []
     if isinstance(thing, str | bytes | Real):
         yield thing
-    elif isinstance(thing, np.ndarray | Tensor | xr.DataArray):
-        values = thing.detach().cpu() if isinstance(thing, Tensor) else thing
-        yield int(pd.util.hash_array(np.asarray(values).ravel()).sum())
+    elif isinstance(thing, Tensor):
+        yield tokenize(thing.detach().cpu().resolve_conj().flatten().view(torch.uint8).numpy())
+    elif isinstance(thing, np.ndarray | xr.DataArray | xr.Dataset):
+        yield tokenize(thing)
     elif isinstance(thing, tuple):
         parts = list(thing)
     elif isinstance(thing, CodeType):

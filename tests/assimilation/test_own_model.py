@@ -191,6 +191,17 @@ def test_observations_at_the_start_are_used():
     assert rms(result.u[:, 0].mean("realization") - 1) < 0.15
 
 
+def test_analyses_with_a_users_model_can_be_scored():
+    truth, obs = twin(12, 0.3, 0.1)
+    model = xguard.Dynamics(linear, 1, "x", noise=0.3)
+    analysis = members(16).guard.assimilate(obs, model=model, error=0.1, seed=0)
+    assert analysis.guard.verify(truth).u_rmse < 0.12
+    withheld = members(16).guard.cross_validate(
+        obs, model=model, error=0.1, folds=2, blocks=4, seed=0
+    )
+    assert 0.2 < withheld.u_rmse < 0.7
+
+
 def test_a_wrong_model_is_corrected_from_a_record(tmp_path):
     truth = twin(400, 0.1, 0, source=0.3)[0]
     wrong = xguard.Dynamics(lambda state: 0.8 * linear(state), periodic="x")

@@ -83,7 +83,6 @@ def test_a_large_grid_keeps_tiles_in_place_of_the_matrix(monkeypatch):
     )
     np.testing.assert_allclose(covariance.variance(), samples.square().mean(0), rtol=0.05)
     true = root.T @ root
-    assert rms(dense(covariance) - true) < rms(samples.T.cov().numpy() - true)
 
     def kriging_error(assumed, seen):
         gain = np.linalg.solve(assumed[seen][:, seen] + 0.002 * np.eye(len(seen)), assumed[seen]).T

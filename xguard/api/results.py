@@ -25,16 +25,11 @@ def labelled_result(
 ) -> xr.Dataset:
     """Label `samples`, as hindcasts if they have `starts`. `labels` go to `label_ensemble`."""
     gridded, model, options = job.transform.gridded, job.transform.model, job.options
-    provenance = {
-        "version": __version__,
-        "model": catalogue.reference(model),
-        "model_hash": model.hash,
-        "prior": model.kind,
-        "method": job.method_name,
-        "seed": options.seed,
-    }
-    if isinstance(model.prior, EnsemblePrior):  # It holds this call's members, and serves no other.
-        del provenance["model"], provenance["model_hash"]
+    provenance: dict[str, Any] = {"version": __version__}
+    # An ensemble's prior holds this call's members, and must serve no later call.
+    if not isinstance(model.prior, EnsemblePrior):
+        provenance |= {"model": catalogue.reference(model), "model_hash": model.hash}
+    provenance |= {"prior": model.kind, "method": job.method_name, "seed": options.seed}
     if starts is not None:  # Each hindcast was a run of its own.
         samples = samples.reshape(len(samples), -1, *steps.shape, gridded.size)
         samples = samples.reshape(*samples.shape[:2], steps.size, gridded.size)

@@ -11,6 +11,7 @@ import xarray as xr
 
 from xguard import catalogue
 from xguard.arguments import listed
+from xguard.dynamics import Dynamics
 from xguard.grid.axes import MEMBER_DIMS, as_dataset, find
 from xguard.grid.calendars import to_numbers
 from xguard.grid.clock import find_clock
@@ -37,7 +38,10 @@ class ScoredEnsemble:
                 f"sizes are {dict(ds.sizes)}. Call it on the result of forecast() or assimilate()."
             )
         ds = ds.rename({member: "realization"}) if member != "realization" else ds
-        self.model = None if model is None else catalogue.resolve(model, ds)
+        # The user's own dynamics have no climate to score against.
+        self.model = (
+            None if model is None or isinstance(model, Dynamics) else catalogue.resolve(model, ds)
+        )
         with suppress(FileNotFoundError, ValueError):  # Scores do not need the model.
             self.model = self.model or catalogue.resolve(None, ds)
         self.cases = _cases(ds)
