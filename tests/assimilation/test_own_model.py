@@ -177,6 +177,10 @@ def test_a_store_resumes_after_a_failure_but_not_under_another_step(tmp_path):
             lambda: members(8).guard.assimilate(line(np.ones((3, 8)), -2), model=LINEAR),
             "whole state",
         ),
+        (
+            lambda: members(8).guard.assimilate(line(np.ones((1, 8))), time=3),
+            "within the ensemble's",
+        ),
         (lambda: xguard.EnsembleFilter(inflation=1.05), "from 0 to 1"),
     ],
 )

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from functools import partial
 from types import SimpleNamespace
 
 import dask
@@ -16,6 +17,7 @@ import xarray as xr
 from distributed import Client, LocalCluster, get_task_stream
 from systems import stations
 
+import xguard
 from xguard.cli import main
 from xguard.execution import progress
 from xguard.execution.cluster import WORTH_SENDING
@@ -61,6 +63,25 @@ def test_a_forecast_uses_every_worker_and_says_so(client, calls, capsys):
     assert "cpu of worker 0, cpu of worker 1" in capsys.readouterr().err
     assert_as_alone(result, calls["forecast"])
     assert set(client.run(torch.get_num_threads).values()) == {1}
+
+
+def test_the_members_of_a_users_model_run_on_every_worker(client, truth, record, tmp_path):
+    def step(state):
+        (tmp_path / str(os.getpid())).touch()
+        return state.assign(air=0.9 * state.air + 0.1 * state.air.mean("lon"))
+
+    obs = stations(truth.sel(time=slice("2003-01-01", "2003-01-03")))
+    options = {
+        "model": xguard.Dynamics(step),
+        "start_error": 1,
+        "error": 0.3,
+        "members": 10,
+        "seed": 0,
+    }
+    call = partial(record.isel(time=[-2, -1]).guard.assimilate, obs, **options)
+    result = call(chunks={"realization": 5}).compute()
+    assert len(list(tmp_path.iterdir())) == 2
+    assert_as_alone(result, call)
 
 
 def test_a_worker_keeps_to_its_share_after_another_library_took_every_core(client):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import xarray as xr
 from card import CARD, card
-from systems import rms, stations
+from systems import rms, stations, weather
 
 import xguard
 from xguard.api import fit
@@ -52,6 +52,11 @@ def calls(truth, record, model, diffusion):
     cloudy = truth.where((truth.time < truth.time[728]) | (truth.lon > 256))
     flame, eddies = xguard.datasets.ks(5), xguard.datasets.navier_stokes(2)
     latent = record.guard.fit(**SMALL, latent=True, device="cpu")
+    members = record.isel(time=[-1]).expand_dims(realization=10)
+    members = members.copy(data={"air": record.air.values[-10:, None]})
+    own = xguard.Dynamics(lambda state: state.assign(air=state.air + state.rate), "1D")
+    patchy = weather(16, shape=(12, 12))
+    patchy = patchy.where(np.random.default_rng(0).random((16, 12, 12)) > 0.2)
     square = {"operators": {"square": lambda air: air**2}}
     squares = xr.Dataset({"square": (new.tas.drop_attrs(deep=False) + 273.15) ** 2})
 
@@ -72,6 +77,11 @@ def calls(truth, record, model, diffusion):
         "gaps": analysis(cloudy, None),
         "function": analysis(seen=squares, error=300, **square),
         "enkf": analysis(method="enkf"),
+        "dynamics": analysis(
+            members.assign(rate=("realization", np.linspace(0, 1, 10))), new, model=own, error=0.3
+        ),
+        "ensemble": analysis(members, model=None, time=None, error=0.3),
+        "kriging": analysis(patchy, None, model=patchy.guard.fit("gaussian"), time=None),
         "latent": analysis(model=latent),
         "chaotic": shipped(flame, 8),
         "interpolant": shipped(eddies, 16, members=2),
@@ -84,6 +94,7 @@ def calls(truth, record, model, diffusion):
 CALLS = [
     *("forecast", "stations", "unknown errors", "gross error", "cold start", "background", "gaps"),
     *("function", "enkf", "latent", "chaotic", "interpolant", "guard", "amortised", "all-at-once"),
+    *("dynamics", "ensemble", "kriging"),
 ]
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from xguard import catalogue
 from xguard.api.period import requested_steps
+from xguard.arguments import refuse
 from xguard.assimilation.gain import FEWEST_MEMBERS
 from xguard.assimilation.noise import stream_key
 from xguard.dynamics import Dynamics, LabelledStepper
@@ -76,15 +77,8 @@ def dynamics_model(dynamics: Dynamics, ds: xr.Dataset | xr.DataArray) -> Model:
     if dynamics.noise is None:
         covariance = noise_like(scaling.encode(frames, torch.zeros(1, 2)), geometry, channels)
         # An earlier analysis may have estimated the model's error.
-        name, own = next(
-            p
-            for p in zip(gridded.variables, gridded.channels, strict=True)
-            if p[0] not in gridded.parameters
-        )
-        typical = float(scale.view(geometry.active.shape)[own].amax(1).mean())
-        belief = unknown_noise(
-            (float(plain[name].attrs.get(NOISE_ATTRIBUTE, 0)) / typical / NOISE_UNIT) ** 2
-        )
+        name, unit = next(iter(noise_sizes(scaling, gridded, 1.0).items()))
+        belief = unknown_noise((float(plain[name].attrs.get(NOISE_ATTRIBUTE, 0)) / unit) ** 2)
     else:
         given = torch.tensor(deviations_on(gridded, dynamics.noise, "noise"))
         covariance = Covariance([], torch.where(scale > 0, given / scale, 0).float())
@@ -94,12 +88,9 @@ def dynamics_model(dynamics: Dynamics, ds: xr.Dataset | xr.DataArray) -> Model:
     return Model(prior, signature, {})
 
 
-def noise_attributes(model: Model, gridded: Gridded, multiple: float) -> dict[Hashable, float]:
-    """Return each variable's standard deviation of a model error that was estimated."""
-    prior = model.prior
-    if not multiple:
-        return {}
-    sizes = prior.climatology.deviation[0].view(prior.geometry.active.shape).amax(1)
+def noise_sizes(scaling: Climatology, gridded: Gridded, multiple: float) -> dict[Hashable, float]:
+    """Return each variable's standard deviation under this `multiple` of an unknown model error."""
+    sizes = scaling.deviation[0].view(len(gridded.variable_of), -1).amax(1)
     return {
         name: float(sizes[own].mean()) * NOISE_UNIT * multiple**0.5
         for name, own in zip(gridded.variables, gridded.channels, strict=True)
@@ -139,7 +130,12 @@ class OwnEnsemble:
         beyond = steps[0] < own[0] or steps[-1] > own[-1]
         if not (forecast or single) and (beyond or len(np.setdiff1d(own, steps)) >= FEWEST_FRAMES):
             return None
-        return cls(gridded, np.intersect1d(steps, own), table)
+        if not len(steps := np.intersect1d(steps, own)):
+            first, last = map(gridded.clock.text, own[[0, -1]])
+            refuse(
+                "time", time, f"a period within the ensemble's, from {first} to {last}, or a model="
+            )
+        return cls(gridded, steps, table)
 
 
 def ensemble_model(gridded: Gridded, steps: np.ndarray) -> Model:

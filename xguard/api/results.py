@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from xguard import catalogue
-from xguard.api.own_model import NOISE_ATTRIBUTE, noise_attributes
+from xguard.api.own_model import NOISE_ATTRIBUTE, noise_sizes
 from xguard.arguments import listed
 from xguard.assimilation.model_error import noise_multiple
 from xguard.execution.job import Job, Outcome, Runs
@@ -50,25 +50,17 @@ def labelled_result(
 
 def noise_estimate(job: Job, outcome: Outcome) -> dict[str, str]:
     """Record in the result what is known of the error of the user's model, and say so."""
-    model, gridded = job.transform.model, job.transform.gridded
-    if not (
-        isinstance(model.prior, DynamicsPrior)
-        and (belief := model.prior.noise_belief)
-        and belief.width
-    ):
+    prior, belief = job.transform.model.prior, job.transform.model.prior.noise_belief
+    if not (isinstance(prior, DynamicsPrior) and belief and belief.width):
         return {}
     evidence = [state.adaptive.noise_evidence for state in outcome.states] or [None]
-    sizes = noise_attributes(
-        model, gridded, float(np.mean([noise_multiple(belief, own) for own in evidence]))
-    )
+    if not (multiple := float(np.mean([noise_multiple(belief, own) for own in evidence]))):
+        return (
+            {} if job.method.couples else {"noise": "none is known, so only the start has a spread"}
+        )
+    sizes = noise_sizes(prior.climatology, job.transform.gridded, multiple)
     for name, size in sizes.items():
         outcome.result[name].attrs[NOISE_ATTRIBUTE] = size
-    if not sizes:
-        return (
-            {}
-            if job.method.couples
-            else {"noise": "none is known, so only the start gives a spread"}
-        )
     return {
         "noise": ", ".join(f"{name} {size:.2g}" for name, size in sizes.items()) + ", estimated"
     }

@@ -139,6 +139,21 @@ class SquareRootUpdate:
         )
         return linear, state.adapted(error_evidence=evidence)
 
+    def _with_parameters(
+        self, frames: list[Tensor], adaptive: AdaptiveState
+    ) -> tuple[list[Tensor], AdaptiveState]:
+        """Give each parameter one value for each member, and keep its spread honest."""
+        frames, channels = (
+            list(map(self.prior.tied, frames)),
+            torch.tensor(self.prior.parameter_channels),
+        )
+        fields = frames[-1].view(-1, *self.prior.geometry.active.shape)
+        values, estimates = inflated_parameters(
+            fields[:, channels, 0], adaptive.parameter_estimates
+        )
+        fields[:, channels] = values[..., None]
+        return frames, replace(adaptive, parameter_estimates=estimates)
+
     def __call__(
         self,
         likelihood: Likelihood,
@@ -201,16 +216,8 @@ class SquareRootUpdate:
         relaxation = relaxation if self.fixed.inflation is None else self.fixed.inflation
         pairs = zip(self.frames, increments, strict=True)
         updated = [rtps(frame, frame + increment, relaxation) for frame, increment in pairs]
-        if channels := list(self.prior.parameter_channels):
-            updated = [self.prior.tied(frame) for frame in updated]
-            fields = updated[-1].view(members, *geometry.active.shape)
-            values, estimates = inflated_parameters(
-                fields[:, channels, 0], adaptive.parameter_estimates
-            )
-            fields[:, channels], adaptive = (
-                values[..., None],
-                replace(adaptive, parameter_estimates=estimates),
-            )
+        if self.prior.parameter_channels:
+            updated, adaptive = self._with_parameters(updated, adaptive)
 
         if watched and not noisy:  # A noisy system forgets its errors by itself.
             kept = surviving_members(updated[-1])

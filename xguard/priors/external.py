@@ -153,8 +153,8 @@ class EnsemblePrior(RecordlessPrior):
         return f"{self.streams} {self.places}"
 
     def mean(self, history: Tensor, phase: Tensor) -> Tensor:
-        rows = [self.streams[key] for key in self.cases.streams]
-        return self.frames[rows, [self.places[key] for key in self.cases.times]]
+        rows = torch.tensor([self.streams[key] for key in self.cases.streams])
+        return self.frames[rows, torch.tensor([self.places[key] for key in self.cases.times])]
 
 
 def scaling_of(frames: Tensor, geometry: Geometry, bounds: Tensor | None) -> Climatology:
