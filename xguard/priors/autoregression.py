@@ -15,6 +15,9 @@ from xguard.priors.search import descend
 from xguard.priors.storage import section
 
 ORDERS = (1, 2, 4)
+# A longer history costs time in every later call, so each frame must save this share of error.
+ORDER_COST = 0.005
+KEPT_MOMENTS = 3 * 2**24  # This many values are kept, since another ridge may be tried.
 RIDGES = tuple(10 ** (k / 2) for k in range(-10, 5))
 SHARED_RIDGE = 1e-3  # The stencil that all cells share has far more data, and so far less ridge.
 # Up to this many variables and levels, each is regressed on the whole stencil of all. Beyond that,
@@ -143,10 +146,14 @@ def fit_stencil(
     errors = cache(problem.held_out_error)
 
     def score(order: int, step: int) -> float:
-        # A longer history costs time in every later call, so it must earn its place.
-        return float(errors(order, RIDGES[step]).log().mean()) + 0.005 * order
+        return float(errors(order, RIDGES[step]).log().mean()) + ORDER_COST * order
 
-    choices = [(p, *descend(partial(score, p), [len(RIDGES)])) for p in orders]
+    choices: list[tuple[int, int]] = []
+    for p in orders:
+        choices.append((p, descend(partial(score, p), [len(RIDGES)])[0]))
+        # If a second frame adds nothing at all, the costly longer histories are not tried.
+        if p == 2 and len(choices) > 1 and score(*choices[1]) > score(*choices[0]) + ORDER_COST:
+            break
     order, step = min(choices, key=lambda choice: score(*choice))
 
     # A weak ridge may leave growth in fine patterns that the record never shows.
@@ -326,7 +333,7 @@ class _Regression:
         moments: Iterable[Tensor] = self._kept or (
             self._moments(part, order, self.ends) for part in pieces(cells, width)
         )
-        if len(cells) * width <= WEIGHT_LIMIT:  # Another ridge may be tried.
+        if len(cells) * width <= KEPT_MOMENTS:
             moments = self._kept = list(moments)
         shared = self._shared(self.total, order, ridge)
         parts = [self._weights(own, shared, order, ridge).float() for own in moments]
