@@ -28,6 +28,8 @@ class Model:
     def __init__(self, prior: Prior, signature: Signature, training: dict[str, Any]) -> None:
         self.prior, self.signature, self.training = prior, signature, training
         self.source: str | None = None
+        counts = (len(signature.levels.get(name, [None])) for name in signature.variables)
+        prior.geometry.levels = tuple(counts)
 
     @property
     def kind(self) -> str:

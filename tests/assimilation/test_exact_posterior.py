@@ -38,7 +38,7 @@ def test_forecast(system, exact, case):
 def test_smoother(system, exact, case, solver, monkeypatch):
     if solver == "iterative":
         monkeypatch.setattr(linalg, "DIRECT_LIMIT", 0)
-        monkeypatch.setattr(linalg, "BLOCK", 2)
+        monkeypatch.setattr("xguard.grid.neighbourhoods.BLOCK", 2)
     known, obs, values, variance = case
     result = known.guard.assimilate(obs, model=exact, error=ERROR, lag=5, members=MEMBERS, seed=0)
     assert_moments(result, *(m[KNOWN:] for m in system.posterior(values, variance)))

@@ -32,7 +32,7 @@ def sparse_case(system, frames=40):
 
 
 def test_the_linear_gain_gives_the_kalman_mean_with_few_members(system, monkeypatch):
-    monkeypatch.setattr(localisation, "BLEND_WEIGHTS", (0.0,))
+    monkeypatch.setattr("xguard.assimilation.reduced_rank.BLEND_WEIGHTS", (0.0,))
     monkeypatch.setattr(GaussianPrior, "noise_belief", NoiseBelief(1.0, 0.0))
     values, variance = sparse_case(system, 14)
     values[2:, 0] = 5.0  # only a step with observations has its noise centred

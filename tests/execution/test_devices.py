@@ -110,7 +110,7 @@ def test_sampling_agrees_with_the_cpu(on_a_card, calls, name):
 
 def test_so_does_the_iterative_solver(on_a_card, calls, monkeypatch):
     monkeypatch.setattr("xguard.assimilation.linalg.DIRECT_LIMIT", 0)
-    monkeypatch.setattr("xguard.assimilation.linalg.BLOCK", 4)
+    monkeypatch.setattr("xguard.grid.neighbourhoods.BLOCK", 4)
     monkeypatch.setattr("xguard.assimilation.localisation.MOST_OBSERVED", 4)
     assert_close(on_a_card(calls["stations"]), calls["stations"](device="cpu"))
 

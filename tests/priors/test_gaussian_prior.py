@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from systems import line, ring, rms, weather
 
-from xguard.assimilation.gain import SampledCovariance
+from xguard.assimilation.gain import Localisation, SampledCovariance, candidate_layers
 from xguard.assimilation.guidance import MatheronConditioner
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
@@ -135,7 +135,8 @@ def test_tiles_taper_by_distance_round_the_ring(length):
     geometry = ring(60)
     members = torch.tensor([[1.0], [-1.0]]).expand(2, 60) / np.sqrt(2)  # perfectly correlated
     everywhere = Likelihood.of_elements(torch.arange(60), members, torch.ones(60))
-    sampled = SampledCovariance(everywhere, members[:, None], tile(geometry, length))
+    localisation = Localisation(tile(geometry, length), candidate_layers(geometry)[0])
+    sampled = SampledCovariance(everywhere, members[:, None], localisation)
     taper = sampled.matrix.numpy()
     np.testing.assert_allclose(
         sampled.increments(torch.eye(60).double(), [members])[0], taper, atol=1e-5

@@ -10,6 +10,7 @@ from xguard.assimilation.coupled import Coupled
 from xguard.assimilation.filter import UPDATES, Filter
 from xguard.assimilation.gain import FEWEST_MEMBERS
 from xguard.assimilation.method import Method
+from xguard.assimilation.reduced_rank import blend_weights
 from xguard.assimilation.tuning import SELF_TUNING, EnsembleFilter
 from xguard.guard.window_method import WINDOW_METHODS, WindowMethod
 from xguard.model import Model
@@ -99,6 +100,6 @@ class MethodChoice:
 
     def warnings(self, prior: Prior, members: int) -> dict[str, str]:
         """Return any lines for the summary of an analysis."""
-        if self.window or members >= FEWEST_MEMBERS or prior.nearly_linear:
+        if self.window or members >= FEWEST_MEMBERS or blend_weights(prior)[0] < 1:
             return {}
         return {"members": f"too few to share what is observed; give at least {FEWEST_MEMBERS}"}

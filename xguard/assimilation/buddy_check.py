@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from xguard.assimilation.likelihood import Likelihood
-from xguard.assimilation.linalg import BLOCK, ProjectedCovariance
+from xguard.assimilation.linalg import ProjectedCovariance
+from xguard.grid.neighbourhoods import BLOCK
 from xguard.priors.covariance import Covariance
 
 LIMIT = 6.0  # An observation is rejected beyond this many standard deviations.
@@ -37,16 +38,14 @@ def buddy_check(
     )
     recent = innovation.new_full((3,), MEDIAN_INNOVATION).double() if earlier is None else earlier
     scores, checked = [], tolerance.isfinite()
-    block = (checked.cumsum(0) - 1) // BLOCK
-    for number in range(int(block[-1]) + 1):
-        rows = checked & (block == number)
-        part = likelihood.where(rows)
-        correlation = ProjectedCovariance(part, shape).matrix
+    projected = ProjectedCovariance(likelihood, shape)
+    for rows in checked.nonzero()[:, 0].split(BLOCK):
+        correlation = projected.among(rows)
         size = correlation.diagonal().sqrt().clamp_min(1e-30)
         correlation = (correlation / size / size[:, None]).fill_diagonal_(1)
-        deviation, shared = spread[rows].double().sqrt(), part.shared.double()
-        total = correlation * deviation * deviation[:, None] + shared @ shared.T
-        total.diagonal().add_(part.variance).mul_(1 + 1e-6)
+        deviation = spread[rows].double().sqrt()
+        total = correlation * deviation * deviation[:, None] + likelihood.error_among(rows)
+        total.diagonal().mul_(1 + 1e-6)
         own = innovation[rows].double()
         support = _support(own / total.diagonal().sqrt(), correlation)
         rejected[rows], latest = _reject_in_turn(total, own, tolerance[rows], support, recent)

@@ -62,14 +62,14 @@ class DivergenceMonitor:
         )
 
     def following(
-        self, innovation: Tensor, pattern: Tensor, variance: Tensor
+        self, innovation: Tensor, pattern: Tensor, variance: Tensor, vigilance: float = 1.0
     ) -> "DivergenceMonitor":
         """Add the evidence that `innovation`, with this expected `variance`, has the `pattern`."""
         terms = (innovation * pattern / variance).double()
         if not bool(terms.any()):
             return self
         # This has unit variance if the innovations are white.
-        agreement = float(terms.sum() / terms.norm())
+        agreement = vigilance * float(terms.sum() / terms.norm())
         evidence = min(AGREEMENT * (agreement - AGREEMENT / 2), LARGEST_EVIDENCE)
         norm = (pattern.double() ** 2 / variance).sum()
         amplitude = float(terms.sum() / norm * pattern.square().mean().sqrt())

@@ -56,7 +56,8 @@ class Filter(ABC):
     def for_analysis(cls, prior: Prior, lag: int | None, reach: int) -> Self:
         """By default, the lag follows the prior's memory and covers the longest mean over time."""
         if lag is None:
-            longest = LONGEST_LINEAR_LAG if prior.nearly_linear else LONGEST_SAMPLED_LAG
+            more = (LONGEST_LINEAR_LAG - LONGEST_SAMPLED_LAG) * prior.linearity
+            longest = LONGEST_SAMPLED_LAG + round(more)
             lag = max(min(prior.memory // 6, longest), 1, reach)
         return cls(lag, couples=True, reach=reach)
 

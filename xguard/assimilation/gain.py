@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -26,6 +27,7 @@ from xguard.priors.covariance import FactorRows, Normal, Patches, observed_throu
 from xguard.priors.frames import pieces
 
 MOST_LENGTHS = 6
+LAYERS = (3, 6, 12)
 FEWEST_MEMBERS = 5  # Fewer members give no usable sample covariance.
 
 _tilings: WeakKeyDictionary[Geometry, dict[float, Tiling]] = WeakKeyDictionary()
@@ -45,6 +47,29 @@ def candidate_tilings(geometry: Geometry) -> list[Tiling]:
     return [tiling_of(geometry, length) for length in lengths[:MOST_LENGTHS]]
 
 
+def candidate_layers(geometry: Geometry) -> list[Tensor]:
+    """Return the localisations in the vertical: none, then ever more overlapping layers.
+
+    Each is (channels, layers), and the squares in a row sum to one. A variable that has no levels
+    is in all layers alike.
+    """
+    device, counts = geometry.points.device, geometry.levels or [1] * geometry.variables
+    heights = torch.cat([torch.arange(count) / (count - 1) for count in counts])[:, None]
+    candidates = [torch.ones_like(heights)]
+    for count in (count for count in LAYERS if count < max(counts)):
+        distance = (heights * (count - 1) - torch.arange(count)).abs()
+        shares = (math.pi / 2 * distance).cos() * (distance < 1)
+        candidates.append(shares.nan_to_num(count**-0.5))
+    return [layers.to(device) for layers in candidates]
+
+
+class Localisation(NamedTuple):
+    """The `tiling` of the cells, and the `layers` of the channels; see `candidate_layers`."""
+
+    tiling: Tiling
+    layers: Tensor
+
+
 class SampledCovariance(ObservedCovariance):
     """A P Aᵀ, for the localised sample covariance P of `members` (members, frames, state).
 
@@ -52,40 +77,59 @@ class SampledCovariance(ObservedCovariance):
     what is observed is gathered by tile, so the cost hardly grows with variables or frames.
     """
 
-    def __init__(self, likelihood: Likelihood, members: Tensor, tiling: Tiling) -> None:
+    def __init__(self, likelihood: Likelihood, members: Tensor, localisation: Localisation) -> None:
+        tiling, layers = localisation
         values = members.flatten(1).index_select(1, likelihood.columns).T
         anomalies = (values - values.mean(1, keepdim=True)) / math.sqrt(len(members) - 1)
         tiles, weights = (own[likelihood.columns % tiling.cells] for own in tiling.by_cell)
-        entry, slot = weights.nonzero().T
-        touched = FactorRows(entry, tiles[entry, slot], weights[entry, slot], entry, anomalies)
-        self.likelihood, self.tiling = likelihood, tiling
+        weights = (
+            weights[..., None] * layers[likelihood.columns // tiling.cells % len(layers), None]
+        )
+        entry, slot, layer = weights.nonzero().T
+        number = layer * len(tiling.index) + tiles[entry, slot]
+        touched = FactorRows(entry, number, weights[entry, slot, layer], entry, anomalies)
+        self.likelihood, self.localisation = likelihood, localisation
         self.observed = observed_through(
             [touched], likelihood.rows, likelihood.weights, len(likelihood)
         )
 
     def increments(self, weights: Tensor, frames: Sequence[Tensor]) -> Tensor:
         """Return P Aᵀ w for each of `frames` (members, state), as (frames, batch, state)."""
-        stacked, count = torch.stack(list(frames), 1), len(frames[0])
-        anomalies = (stacked - stacked.mean(0)).div_(math.sqrt(count - 1))
-        transforms = anomalies.new_zeros(len(self.tiling.index), count, len(weights))
+        (tiling, layers), stacked = self.localisation, torch.stack(list(frames), 1)
+        anomalies = (stacked - stacked.mean(0)).div_(math.sqrt(len(stacked) - 1))
+        shape = layers.shape[1], len(tiling.index), len(stacked), len(weights)
+        transforms, table = anomalies.new_zeros(shape), weights.T.contiguous()
         for level in self.observed.patches:
             assert isinstance(level, Patches)
-            transforms[level.tiles] = level.project(weights).T.unflatten(0, (-1, count)).float()
-        tiles, shares = self.tiling.by_cell
+            transforms.flatten(0, 1)[level.tiles] = (
+                level.project(table).view(-1, *shape[2:]).float()
+            )
+        fields = anomalies.unflatten(2, (len(layers), -1))
         if len(transforms) == 1:
-            changes = transforms[0].T @ anomalies.flatten(1)
-            return changes.view(len(weights), len(frames), -1).transpose(0, 1)
-        fields = anomalies.view(count, -1, len(tiles))
-        changes = fields.new_zeros(len(tiles), fields.shape[1], len(weights))
-        reached = (transforms.flatten(1).any(1)[tiles] & (shares > 0)).any(1).nonzero()[:, 0]
-        for own in pieces(reached, count * max(len(weights), fields.shape[1])):
-            local = F.embedding_bag(
-                tiles[own], transforms.flatten(1), mode="sum", per_sample_weights=shares[own]
-            )
-            changes[own] = fields.index_select(2, own).permute(2, 1, 0).contiguous() @ local.view(
-                len(own), count, -1
-            )
-        return changes.permute(2, 1, 0).reshape(len(weights), len(frames), -1).transpose(0, 1)
+            return _transformed(fields, transforms[0], tiling).flatten(2)
+        changes = fields.new_zeros(len(frames), len(weights), *fields.shape[2:])
+        for own, shares in zip(transforms, layers.T, strict=True):
+            inside = shares.nonzero()[:, 0]
+            within = fields[:, :, inside] * shares[inside, None]
+            changes.index_add_(2, inside, _transformed(within, own, tiling))
+        return changes.flatten(2)
+
+
+def _transformed(fields: Tensor, transforms: Tensor, tiling: Tiling) -> Tensor:
+    """Mix `fields` (members, frames, channels, cells) by `transforms` (tiles, members, batch)."""
+    (count, batch), (tiles, shares) = transforms.shape[1:], tiling.by_cell
+    if len(transforms) == 1:
+        return (transforms[0].T @ fields.flatten(1)).view(batch, *fields.shape[1:]).transpose(0, 1)
+    by_cell = fields.flatten(1, 2)
+    changes = fields.new_zeros(len(tiles), by_cell.shape[1], batch)
+    reached = (transforms.flatten(1).any(1)[tiles] & (shares > 0)).any(1).nonzero()[:, 0]
+    for own in pieces(reached, count * max(batch, by_cell.shape[1])):
+        local = F.embedding_bag(
+            tiles[own], transforms.flatten(1), mode="sum", per_sample_weights=shares[own]
+        )
+        anomalies = by_cell.index_select(2, own).permute(2, 1, 0).contiguous()
+        changes[own] = anomalies @ local.view(len(own), count, -1)
+    return changes.permute(2, 1, 0).reshape(batch, *fields.shape[1:]).transpose(0, 1)
 
 
 @dataclass(frozen=True)
@@ -107,12 +151,12 @@ class Gain:
         likelihood: Likelihood,
         forecast: Tensor,
         noise: ProjectedCovariance,
-        tiling: Tiling,
+        localisation: Localisation,
         exact: ProjectedModes | None = None,
         share: float = 1.0,
     ) -> "Gain":
         """Build the gain. `forecast` (members, frames, state) runs from the latest frame back."""
-        sampled = SampledCovariance(likelihood, forecast, tiling) if share else None
+        sampled = SampledCovariance(likelihood, forecast, localisation) if share else None
         return cls(noise, sampled, exact if share < 1 else None, share)
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xguard.grid.neighbourhoods import Neighbourhoods
 from xguard.priors.covariance import Normal
 
 Function = Callable[[Tensor], Tensor]
@@ -95,6 +97,7 @@ class Likelihood:
     shared: Tensor
     nonlinear: NonlinearOperator | None = None
     provenance: Provenance | None = None
+    neighbourhoods: Neighbourhoods | None = None  # A crowded frame is solved by these.
 
     @classmethod
     def of_elements(cls, elements: Tensor, frame: Tensor, variance: Tensor) -> "Likelihood":
@@ -146,6 +149,21 @@ class Likelihood:
         """Return Aᵀ v, from (batch, count) to (batch, state)."""
         terms = values.to(self.weights)[:, self.rows] * self.weights
         return terms.new_zeros(len(values), self.size).index_add(1, self.columns, terms)
+
+    def cells(self, count: int) -> Tensor:
+        """Return a cell that each observation touches, on a grid of `count` cells."""
+        cells = self.columns % count
+        return torch.zeros_like(self.unknown).scatter_reduce(0, self.rows, cells, "amax")
+
+    def error_among(self, rows: Tensor | slice) -> Tensor:
+        """Return the part of R in these `rows`, in float64."""
+        shared = self.shared[rows].double()
+        return self.variance[rows].double().diag().addmm_(shared, shared.T)
+
+    @cached_property
+    def error(self) -> Tensor:
+        """R as a matrix."""
+        return self.error_among(slice(None))
 
     def errors(self, normal: Normal) -> Tensor:
         """Draw (members, count) from N(0, R)."""

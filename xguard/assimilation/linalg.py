@@ -1,7 +1,7 @@
 """Linear algebra in observation space: products and solves with R + A C Aᵀ.
 
 No state-sized matrix is formed. Few observations are solved by Cholesky factors, and many by
-conjugate gradients with a block-diagonal preconditioner.
+conjugate gradients with local solves as the preconditioner.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from xguard.assimilation.likelihood import Likelihood
+from xguard.grid.neighbourhoods import neighbourhoods
 from xguard.krylov import conjugate_gradients
-from xguard.priors.covariance import Covariance, Normal
+from xguard.priors.covariance import Covariance, Normal, sparse_product
 
 # Up to this many observations in a frame, their covariance is formed and factored.
 DIRECT_LIMIT = 3000
-BLOCK = 512  # Beyond that, one block of the preconditioner has this many.
 # The diagonal grows by this share, so that nearly perfect neighbouring observations still factor.
 JITTER = 1e-9
 
@@ -31,14 +31,16 @@ class CovarianceTerm(Protocol):
     @property
     def matrix(self) -> Tensor: ...
 
+    def among(self, rows: Tensor) -> Tensor: ...
+
     def __call__(self, values: Tensor) -> Tensor: ...
 
 
 class ObservedCovariance:
     """A covariance of the observations in a `likelihood`, as the operator `observed`."""
 
-    def __init__(self, likelihood: Likelihood, observed: Covariance) -> None:
-        self.likelihood, self.observed = likelihood, observed
+    likelihood: Likelihood
+    observed: Covariance
 
     def __call__(self, values: Tensor) -> Tensor:
         return self.observed(values.double())
@@ -48,16 +50,11 @@ class ObservedCovariance:
         """The covariance as (count, count), in float64."""
         return self.observed.dense()
 
-    @cached_property
-    def blocks(self) -> list["ObservedCovariance"]:
-        """The diagonal blocks. Observations are sorted by place, so neighbours mostly share one."""
-        likelihood = self.likelihood
-        block = torch.arange(len(likelihood), device=likelihood.values.device) // BLOCK
-        rows = (block == k for k in range(-(-len(likelihood) // BLOCK)))
-        return [
-            ObservedCovariance(likelihood.where(own), self.observed.among(own.nonzero()[:, 0]))
-            for own in rows
-        ]
+    def among(self, rows: Tensor) -> Tensor:
+        """Return the matrix of these observations alone."""
+        if len(self.likelihood) <= DIRECT_LIMIT:
+            return self.matrix[rows[:, None], rows]
+        return self.observed.among(rows).dense()
 
     def divide(self, share: float, values: Tensor) -> Tensor:
         """Multiply each row by the inverse of R plus this `share` of the covariance."""
@@ -86,6 +83,22 @@ class ProjectedCovariance(ObservedCovariance):
 
     def __init__(self, likelihood: Likelihood, covariance: Covariance) -> None:
         self.likelihood, self.covariance = likelihood.of_frame(0, covariance.size), covariance
+        self._is_small = covariance.is_whole and likelihood.weights.ndim == 1
+        self._is_small &= len(likelihood) <= DIRECT_LIMIT
+
+    @cached_property
+    def _cross(self) -> Tensor:
+        """A C, for a covariance that is small enough to form."""
+        own, whole = self.likelihood, self.covariance.unscaled()
+        rows = sparse_product(own.rows, own.columns, own.weights, whole, len(own))
+        return rows.mul_(self.covariance.multiple)
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        if not self._is_small:
+            return self.observed.dense()
+        own = self.likelihood
+        return own(self._cross)
 
     def __call__(self, values: Tensor) -> Tensor:
         if self.likelihood.weights.ndim > 1:  # Each member has its own A.
@@ -100,6 +113,8 @@ class ProjectedCovariance(ObservedCovariance):
 
     def cross_covariance(self, values: Tensor) -> Tensor:
         """Return C Aᵀ v, from (batch, count) to (batch, state)."""
+        if self._is_small:
+            return (values.double() @ self._cross).float()
         return self.covariance(self.likelihood.adjoint(values))
 
     def errors(self, normal: Normal) -> Tensor:
@@ -119,17 +134,21 @@ class ProjectedCovariance(ObservedCovariance):
     def with_variance(self, variance: Tensor) -> "ProjectedCovariance":
         """Return the same for observations with another error `variance`."""
         other = ProjectedCovariance(replace(self.likelihood, variance=variance), self.covariance)
-        other.observed = self.observed
-        if len(variance) <= DIRECT_LIMIT:
-            other.matrix = self.matrix
-        return other
+        return self._sharing(other, 1)
 
     def times(self, factor: float) -> "ProjectedCovariance":
         """Return the same for a multiple of C."""
         if factor == 1:
             return self
         other = ProjectedCovariance(self.likelihood, self.covariance.times(factor))
-        other.observed = self.observed.times(factor)
+        return self._sharing(other, factor)
+
+    def _sharing(self, other: "ProjectedCovariance", factor: float) -> "ProjectedCovariance":
+        """Spare `other`, which is `factor` times this one, the work of forming its own."""
+        if self._is_small:
+            other._cross = factor * self._cross
+        else:
+            other.observed = self.observed.times(factor)
         if len(self.likelihood) <= DIRECT_LIMIT:
             other.matrix = factor * self.matrix
         return other
@@ -138,8 +157,7 @@ class ProjectedCovariance(ObservedCovariance):
         """Multiply each row by (R + share A C Aᵀ)⁻¹, without factoring anew for each share."""
         if innovation.shape[1] <= DIRECT_LIMIT:
             return self.divide(share, innovation.double())
-        precondition = _by_block([partial(block.divide, share) for block in self.blocks])
-        return conjugate_gradients(product([(share, self)]), precondition, innovation.double())
+        return solve([(share, self)], innovation)
 
 
 CovarianceSum = Sequence[tuple[float, CovarianceTerm]]
@@ -147,9 +165,7 @@ CovarianceSum = Sequence[tuple[float, CovarianceTerm]]
 
 
 def cholesky(terms: CovarianceSum) -> Tensor:
-    likelihood = terms[0][1].likelihood
-    shared = likelihood.shared.double()
-    total = likelihood.variance.double().diag().addmm_(shared, shared.T)
+    total = terms[0][1].likelihood.error.clone()
     for weight, term in terms:
         total.add_(term.matrix, alpha=weight)
     total.diagonal().mul_(1 + JITTER)
@@ -176,25 +192,38 @@ def product(terms: CovarianceSum, *, formed: bool = False) -> Callable[[Tensor],
 
 
 def preconditioner(terms: CovarianceSum) -> Callable[[Tensor], Tensor]:
-    """Return the inverse of `product`: exact for few observations, and block by block for many."""
+    """Return the inverse of `product`: exact for few observations, and by local solves for many."""
     (weight, first), count = terms[0], len(terms[0][1].likelihood)
     if count <= DIRECT_LIMIT:
         alone = len(terms) == 1 and weight == 1
         root = first.root if alone and isinstance(first, ProjectedCovariance) else cholesky(terms)
         return partial(_divided, root)
 
-    local = [(w, term) for w, term in terms if isinstance(term, ObservedCovariance)]
-    blocks = zip(*([(w, block) for block in term.blocks] for w, term in local), strict=True)
-    return _by_block([partial(_divided, cholesky(own)) for own in blocks])
+    likelihood = first.likelihood
+    in_order = torch.arange(count, device=likelihood.variance.device)[:, None]
+    index, own = likelihood.neighbourhoods or neighbourhoods(in_order)
+    local = [(w, term.observed) for w, term in terms if isinstance(term, ObservedCovariance)]
+    blocks = [(w * observed.multiple, observed.blocks(index)) for w, observed in local]
+    whitening = []
+    for number, (rows, new) in enumerate(zip(index, own.sum(1).tolist(), strict=True)):
+        total = likelihood.error_among(rows)
+        for factor, matrices in blocks:
+            total.add_(matrices[number], alpha=factor)
+        total.diagonal().mul_(1 + JITTER)
+        # These last rows of the inverse factor give the innovations of the block's own.
+        last = torch.eye(len(rows), dtype=total.dtype, device=total.device)[-new:]
+        root = torch.linalg.cholesky(total)
+        whitening.append(torch.linalg.solve_triangular(root, last, upper=False, left=False))
+
+    def precondition(values: Tensor) -> Tensor:
+        table = values.T.contiguous()
+        total = torch.zeros_like(table)
+        for rows, whiten in zip(index, whitening, strict=True):
+            total.index_add_(0, rows, whiten.T @ (whiten @ table.index_select(0, rows)))
+        return total.T
+
+    return precondition
 
 
 def _divided(root: Tensor, values: Tensor) -> Tensor:
     return torch.cholesky_solve(values.T, root).T
-
-
-def _by_block(solvers: Sequence[Callable[[Tensor], Tensor]]) -> Callable[[Tensor], Tensor]:
-    def precondition(values: Tensor) -> Tensor:
-        pairs = zip(solvers, values.split(BLOCK, 1), strict=True)
-        return torch.cat([solver(part) for solver, part in pairs], 1)
-
-    return precondition

@@ -10,16 +10,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from xguard.assimilation.gain import Gain
+from xguard.assimilation.gain import Gain, Localisation, candidate_layers
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance, solve
 from xguard.assimilation.reduced_rank import MOST_OBSERVED, ProjectedModes
 from xguard.assimilation.state import AdaptiveState
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import Tiling
+from xguard.priors.base import Prior
 from xguard.priors.covariance import Normal
 
-BLEND_WEIGHTS = (0.0, 0.2, 0.5, 1.0)
 # After the first few updates, one in this many is used for tuning, and fewer once it has settled.
 TUNE_EVERY, SETTLED = 8, 48
 RETENTION = 0.97
@@ -36,9 +36,10 @@ def best(scores: Tensor | None) -> int:
     return 0 if scores is None else int(scores.argmin())
 
 
-def chosen(adaptive: AdaptiveState, tilings: Sequence[Tiling]) -> Tiling:
+def chosen(adaptive: AdaptiveState, tilings: Sequence[Tiling], geometry: Geometry) -> Localisation:
     number = best(adaptive.localisation) if adaptive.length is None else adaptive.length
-    return tilings[min(number, len(tilings) - 1)]
+    layers = candidate_layers(geometry)[best(adaptive.vertical)]
+    return Localisation(tilings[min(number, len(tilings) - 1)], layers)
 
 
 def _longest_good(scores: Tensor, lasting: float) -> int:
@@ -51,7 +52,7 @@ def _longest_good(scores: Tensor, lasting: float) -> int:
     return int((scores <= scores.min() + tolerance).byte().argmax())
 
 
-def time_localisation(adaptive: AdaptiveState, members: int) -> list[float]:
+def time_localisation(adaptive: AdaptiveState, members: int, prior: Prior) -> list[float]:
     """Return the factor on the ensemble's increment to each frame, from the forecast back.
 
     `agreement` (frames, 2) sums increment times truth, and increment squared. Their ratio is the
@@ -60,7 +61,7 @@ def time_localisation(adaptive: AdaptiveState, members: int) -> list[float]:
     if adaptive.agreement is None:
         return []
     factors = adaptive.agreement[:, 0] / adaptive.agreement[:, 1].clamp_min(1e-30)
-    least = max(0, 1 - NOISY_MEMBERS / members)
+    least = max(1 - prior.linearity, 1 - NOISY_MEMBERS / members)
     return (factors / factors[0].clamp_min(1e-3)).clamp(least, 1).tolist()
 
 
@@ -100,8 +101,8 @@ def tune(
     def truth(frame: Tensor) -> Tensor:
         return torch.cat([frame[held] - frame[~held].mean(0), 0 * frame[held]]) * inside
 
-    def estimates(frames: Sequence[Tensor], tiling: Tiling, share: float = 1.0) -> list[Tensor]:
-        gain = Gain.of(likelihood, rest, noise, tiling, exact, share)
+    def estimates(frames: Sequence[Tensor], own: Localisation, share: float = 1.0) -> list[Tensor]:
+        gain = Gain.of(likelihood, rest, noise, own, exact, share)
         changes = gain.increments(
             solve(gain.terms, innovations), [frame[~held] for frame in frames]
         )
@@ -109,8 +110,8 @@ def tune(
 
     target = truth(forecast[:, 0])
 
-    def error(tiling: Tiling, share: float = 1.0) -> Tensor:
-        return (estimates([forecast[:, 0]], tiling, share)[0] - target).square().sum()
+    def error(own: Localisation, share: float = 1.0) -> Tensor:
+        return (estimates([forecast[:, 0]], own, share)[0] - target).square().sum()
 
     def added(scores: Tensor | None, latest: list[Tensor]) -> Tensor:
         total = torch.stack(latest) / target.square().sum().clamp_min(1e-30)
@@ -118,27 +119,29 @@ def tune(
             total[: len(scores)] += RETENTION * scores[: len(total)]
         return total
 
-    changes = [error(tiling) - target.square().sum() for tiling in tilings]
+    layers = chosen(adaptive, tilings, geometry).layers
+    changes = [error(Localisation(tiling, layers)) - target.square().sum() for tiling in tilings]
     localisation = added(adaptive.localisation, changes)
     spread = signals.square().mean(0).sum()
     length = _longest_good(
         localisation, float(spread / (spread + noise.own_variance_bound().sum()))
     )
-    blend, agreement, tiling = adaptive.blend, adaptive.agreement, tilings[length]
+    adaptive = replace(adaptive, localisation=localisation, length=length)
+    if len(candidates := candidate_layers(geometry)) > 1:
+        errors = [error(Localisation(tilings[length], layers)) for layers in candidates]
+        adaptive = replace(adaptive, vertical=added(adaptive.vertical, errors))
+    blend, agreement, own = adaptive.blend, adaptive.agreement, chosen(adaptive, tilings, geometry)
     if exact:
-        blend = added(blend, [error(tiling, share) for share in BLEND_WEIGHTS])
+        blend = added(blend, [error(own, share) for share in exact.shares])
     if frames:
-        pairs = zip(estimates(frames, tiling)[::-1], map(truth, frames[::-1]), strict=True)
+        pairs = zip(estimates(frames, own)[::-1], map(truth, frames[::-1]), strict=True)
         agreement = added(agreement, [torch.stack([a * b, a * a]).sum((1, 2)) for a, b in pairs])
-    return replace(
-        adaptive, localisation=localisation, length=length, blend=blend, agreement=agreement
-    )
+    return replace(adaptive, blend=blend, agreement=agreement)
 
 
 def _district(likelihood: Likelihood, geometry: Geometry, turn: int) -> tuple[Tensor, Tensor]:
     """Select the observations nearest to one of them, and the state elements that lie as near."""
-    cells = likelihood.columns % geometry.cells
-    cell = torch.zeros_like(likelihood.unknown).scatter_reduce(0, likelihood.rows, cells, "amax")
+    cell = likelihood.cells(geometry.cells)
     centre = geometry.points[cell[int(turn * 0.6180339887 % 1 * len(likelihood))]]
     distance = (geometry.points - centre).norm(dim=1)
     nearest = distance[cell].argsort(stable=True)[:TUNING_OBSERVATIONS]

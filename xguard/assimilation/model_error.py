@@ -9,9 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+from xguard.assimilation import linalg
 from xguard.assimilation.inflation import LARGEST_INNOVATION
-from xguard.assimilation.likelihood import Likelihood
-from xguard.assimilation.linalg import BLOCK, DIRECT_LIMIT, CovarianceSum, ObservedCovariance
+from xguard.assimilation.linalg import CovarianceSum, ObservedCovariance
 from xguard.priors.base import NoiseBelief
 
 MULTIPLES = torch.logspace(-5, 3, 129, dtype=torch.float64)
@@ -49,17 +49,12 @@ def noise_evidence(
 
     `forecast` holds the terms of the forecast's own covariance.
     """
-    count, likelihood = len(innovation), noise.likelihood
-    rows = torch.arange(
-        min(count, BLOCK) if count > DIRECT_LIMIT else count, device=innovation.device
-    )
+    count = len(innovation) if len(innovation) <= linalg.DIRECT_LIMIT else 2 * MOST_WEIGHED
+    rows = torch.arange(min(count, len(innovation)), device=innovation.device)
     rows = rows[:: math.ceil(len(rows) / MOST_WEIGHED)]
-    if count > DIRECT_LIMIT:
-        noise = noise.blocks[0]
-        forecast = [(w, t.blocks[0]) for w, t in forecast if isinstance(t, ObservedCovariance)]
-    fixed = sum((w * t.matrix[rows[:, None], rows] for w, t in forecast), _errors(likelihood, rows))
+    fixed = sum((w * term.among(rows) for w, term in forecast), noise.likelihood.error_among(rows))
     fixed.diagonal().mul_(1 + 1e-6)
-    root, shape = torch.linalg.cholesky(fixed), noise.matrix[rows[:, None], rows]
+    root, shape = torch.linalg.cholesky(fixed), noise.among(rows)
     half = torch.linalg.solve_triangular(root, shape, upper=False)
     spectrum, turn = torch.linalg.eigh(torch.linalg.solve_triangular(root, half.T, upper=False))
     innovation = innovation[rows].double()
@@ -72,8 +67,3 @@ def noise_evidence(
     retention = LASTING if math.isinf(belief.width) else PASSING
     evidence = latest if earlier is None else retention * earlier + latest
     return (evidence - evidence.max()).clamp_min(LEAST_LOG_LIKELIHOOD)
-
-
-def _errors(likelihood: Likelihood, rows: Tensor) -> Tensor:
-    shared = likelihood.shared[rows].double()
-    return likelihood.variance[rows].double().diag().addmm_(shared, shared.T)

@@ -28,6 +28,7 @@ MOST_OBSERVED = 2000  # A frame with more observations than this leaves little e
 # The variance is kept below this multiple of the climate's, since leaving modes out can make the
 # rest unstable.
 LARGEST_VARIANCE = 4.0
+BLEND_WEIGHTS = (0.0, 0.2, 0.5, 1.0)
 JITTER = 1e-5  # The noise grows by this share, against rounding where observations are exact.
 
 _modes: WeakKeyDictionary[Prior, dict[int, "Modes | None"]] = WeakKeyDictionary()
@@ -38,6 +39,7 @@ class Modes:
 
     def __init__(self, prior: Prior, basis: Tensor) -> None:
         self.basis, self.rank, self.memory = basis, len(basis), prior.memory
+        self.shares = blend_weights(prior)
         self.noise_images = prior.covariance(basis)
         noise = (self.noise_images @ basis.T).double()
         self.noise = (noise + noise.T) / 2 + JITTER * noise.diag().diag()
@@ -61,11 +63,17 @@ class Modes:
         return total
 
 
+def blend_weights(prior: Prior) -> list[float]:
+    """Return the weights that the ensemble may have beside this filter, which is linear."""
+    least = min(BLEND_WEIGHTS, key=lambda weight: abs(1 - prior.linearity - weight))
+    return [max(weight, least) for weight in BLEND_WEIGHTS]
+
+
 def modes_of(prior: Prior, frames: int) -> Modes | None:
     """Return the modes for a history of so many `frames`, or None if a few do not describe it."""
     known = _modes.setdefault(prior, {})
     if frames not in known:
-        basis = _basis(prior, frames) if prior.nearly_linear else None
+        basis = _basis(prior, frames) if blend_weights(prior)[0] < 1 else None
         known[frames] = None if basis is None else Modes(prior, basis)
     return known[frames]
 
@@ -151,7 +159,7 @@ class ProjectedModes:
 
     def __init__(self, likelihood: Likelihood, reduced: ReducedRankFilter) -> None:
         self.likelihood, self.basis = likelihood, reduced.modes.basis
-        size = self.basis.shape[1]
+        self.shares, size = reduced.modes.shares, self.basis.shape[1]
         backs = reversed(range(likelihood.size // size))
         operator = torch.cat([likelihood.of_frame(k, size)(self.basis) for k in backs]).double()
         self.cross = reduced.errors[:, -len(operator) :] @ operator
@@ -159,6 +167,9 @@ class ProjectedModes:
 
     def __call__(self, values: Tensor) -> Tensor:
         return values @ self.matrix
+
+    def among(self, rows: Tensor) -> Tensor:
+        return self.matrix[rows[:, None], rows]
 
     def increments(self, weights: Tensor) -> Tensor:
         """Return P Aᵀ w as (batch, frames, state). The last frame is the forecast."""

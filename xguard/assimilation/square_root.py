@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from xguard.assimilation import linalg
 from xguard.assimilation.buddy_check import buddy_check
 from xguard.assimilation.divergence import surviving_members
 from xguard.assimilation.gain import (
@@ -24,7 +25,7 @@ from xguard.assimilation.inflation import (
 )
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
-from xguard.assimilation.localisation import BLEND_WEIGHTS, best, chosen, time_localisation, tune
+from xguard.assimilation.localisation import best, chosen, time_localisation, tune
 from xguard.assimilation.model_error import noise_evidence, noise_multiple
 from xguard.assimilation.noise import Noise, Purpose
 from xguard.assimilation.nonlinear import linearised
@@ -37,10 +38,12 @@ from xguard.assimilation.observation_error import (
 from xguard.assimilation.reduced_rank import ProjectedModes, ReducedRankFilter
 from xguard.assimilation.state import AdaptiveState, State
 from xguard.assimilation.tuning import SELF_TUNING, EnsembleFilter
+from xguard.grid.neighbourhoods import neighbourhoods
 from xguard.grid.tiling import Tiling
 from xguard.priors.base import NoiseBelief, Prior
 from xguard.priors.covariance import Covariance
 
+LEAST_LOOSE = 0.1  # Below this linearity, localisation in time could change too little to matter.
 DRIFT_RETENTION = 0.95  # Each update keeps this share of the earlier increments.
 
 
@@ -104,7 +107,14 @@ class SquareRootUpdate:
             state = replace(state, diagnostics=(*state.diagnostics, rows.cpu()))
         earlier = state.adaptive.last_reports, self.time, self.covariance.size
         state = state.adapted(last_reports=remembered(likelihood, self.time))
-        return differenced(likelihood, *earlier), differenced(linear, *earlier), state
+        likelihood, linear = differenced(likelihood, *earlier), differenced(linear, *earlier)
+        if len(linear) > linalg.DIRECT_LIMIT:
+            geometry = self.prior.geometry
+            local = neighbourhoods(geometry.points[linear.cells(geometry.cells)])
+            likelihood, linear = (
+                replace(own, neighbourhoods=local) for own in (likelihood, linear)
+            )
+        return likelihood, linear, state
 
     def _quality_controlled(
         self, linear: Likelihood, innovation: Tensor, state: State
@@ -132,7 +142,8 @@ class SquareRootUpdate:
             noise = ProjectedCovariance(some, self.covariance).matrix
             if len(forecast) == 1:
                 return noise
-            return noise + SampledCovariance(some, forecast, chosen(adaptive, self.tilings)).matrix
+            localisation = chosen(adaptive, self.tilings, self.prior.geometry)
+            return noise + SampledCovariance(some, forecast, localisation).matrix
 
         linear, evidence = estimate_errors(
             linear, forecast.flatten(1), expected_of, adaptive.error_evidence
@@ -178,18 +189,26 @@ class SquareRootUpdate:
             return noise.with_variance(likelihood.variance + seen.surplus) if wild else noise, seen
 
         noise, innovations = tempered(noise)
-        geometry, share, noisy = self.prior.geometry, 0.0, self.prior.nearly_linear
+        prior, share = self.prior, 0.0
         differ, enough = not bool((forecast == forecast[0]).all()), members >= FEWEST_MEMBERS
         if differ and enough:
             normal = self.noise.at(self.time, Purpose.LOCALISATION)
             # Frames that follow from each other almost exactly must all move together.
-            loose = self.frames if noisy else ()
+            loose = self.frames if prior.linearity > LEAST_LOOSE else ()
             adaptive = tune(
-                adaptive, likelihood, forecast, noise, geometry, self.tilings, modes, normal, loose
+                adaptive,
+                likelihood,
+                forecast,
+                noise,
+                prior.geometry,
+                self.tilings,
+                modes,
+                normal,
+                loose,
             )
-            share = BLEND_WEIGHTS[best(adaptive.blend)] if modes else 1.0
-        tiling = chosen(adaptive, self.tilings)
-        gain = Gain.of(likelihood, forecast, noise, tiling, modes, share)
+            share = modes.shares[best(adaptive.blend)] if modes else 1.0
+        localisation = chosen(adaptive, self.tilings, prior.geometry)
+        gain = Gain.of(likelihood, forecast, noise, localisation, modes, share)
         if self.belief and self.belief.width:
             evidence = noise_evidence(
                 self.belief, adaptive.noise_evidence, innovation.mean(0), shape, gain.terms[1:]
@@ -210,7 +229,8 @@ class SquareRootUpdate:
 
         gain = replace(gain, noise=noise)
         weights = gain.weights(innovation, self.noise.at(self.time, Purpose.UPDATE))
-        increments = gain.increments(weights, self.frames, time_localisation(adaptive, members))
+        in_time = time_localisation(adaptive, members, prior)
+        increments = gain.increments(weights, self.frames, in_time)
         # Only the ensemble's part of the gain has sampling error to make up for.
         relaxation = share * relaxation_for(adaptive.inflation, members)
         relaxation = relaxation if self.fixed.inflation is None else self.fixed.inflation
@@ -219,14 +239,16 @@ class SquareRootUpdate:
         if self.prior.parameter_channels:
             updated, adaptive = self._with_parameters(updated, adaptive)
 
-        if watched and not noisy:  # A noisy system forgets its errors by itself.
-            kept = surviving_members(updated[-1])
+        # A noisy system forgets its errors by itself, so the watch relaxes as linearity grows.
+        if vigilance := watched * (1 - prior.linearity):
+            kept = surviving_members(vigilance * updated[-1])
             updated = [frame[kept] for frame in updated]
-            monitor, drift = adaptive.monitor.watching(updated[-1]), increments[-1].mean(0)
+            monitor = adaptive.monitor.watching(vigilance * updated[-1])
+            drift = increments[-1].mean(0)
             if adaptive.drift is not None:
                 pattern = noise.likelihood(adaptive.drift[None])[0]
                 variance = innovations.variance + innovations.surplus
-                monitor = monitor.following(innovations.mean, pattern, variance)
+                monitor = monitor.following(innovations.mean, pattern, variance, vigilance)
                 drift = drift + DRIFT_RETENTION * adaptive.drift
             adaptive = replace(adaptive, monitor=monitor, drift=drift)
         return updated, replace(adaptive, updates=adaptive.updates + 1)

@@ -38,6 +38,7 @@ class AdaptiveState:
         monitor: The evidence that the filter has diverged.
         localisation: A running error for each candidate length.
         length: The number of the candidate in use.
+        vertical: A running error for each candidate number of layers.
         blend: A running error for each weight of the ensemble in the gain.
         agreement: The sums behind the localisation in time; see `time_localisation`.
         parameter_estimates: See `inflated_parameters`.
@@ -54,6 +55,7 @@ class AdaptiveState:
     monitor: DivergenceMonitor = field(default_factory=DivergenceMonitor)
     localisation: Tensor | None = None
     length: int | None = None
+    vertical: Tensor | None = None
     blend: Tensor | None = None
     agreement: Tensor | None = None
     parameter_estimates: Tensor | None = None

@@ -17,6 +17,9 @@ class Geometry(nn.Module):
     outside the domain and for constants.
     """
 
+    levels: Sequence[int] = ()
+    """How many consecutive rows of `active` belong to each of the user's variables, if known."""
+
     def __init__(
         self, shape: Sequence[int], periodic: Sequence[bool], points: Tensor, active: Tensor
     ) -> None:

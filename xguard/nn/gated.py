@@ -1,9 +1,10 @@
-"""The default network: residual convolutions with multiplicative gates."""
+"""The default network of a line: residual convolutions with multiplicative gates."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from xguard.nn.edges import Convolution
 from xguard.nn.network import NETWORKS, Network
 
 # Inputs are clipped at this many standard deviations, so that a wild value cannot spread.
@@ -11,38 +12,14 @@ INPUT_LIMIT = 8.0
 HIDDEN_LIMIT = 2.0  # A block sees hidden values whose RMS over channels is at most this.
 
 
-class Convolution(nn.Conv2d):
-    """A size-keeping convolution that wraps periodic axes and pads the others with zeros."""
+def bounded(hidden: Tensor) -> Tensor:
+    """Scale down the cells whose hidden values are large.
 
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        shape: tuple[int, int],
-        periodic: tuple[bool, bool],
-        *,
-        radius: int,
-        dilation: int = 1,
-    ) -> None:
-        gy, gx = (max(1, min(dilation, size // 2)) for size in shape)
-        ry, rx = (min(radius, size // 2) for size in shape)
-        py, px = ry * gy, rx * gx
-        super().__init__(
-            inputs,
-            outputs,
-            (2 * ry + 1, 2 * rx + 1),
-            dilation=(gy, gx),
-            padding=(0 if periodic[0] else py, 0 if periodic[1] else px),
-        )
-        self.wraps = [
-            (axis, pad) for axis, pad in ((-2, py), (-1, px)) if periodic[axis] and pad > 0
-        ]
-
-    def forward(self, input: Tensor) -> Tensor:
-        for axis, pad in self.wraps:
-            pieces = [input.narrow(axis, -pad, pad), input, input.narrow(axis, 0, pad)]
-            input = torch.cat(pieces, axis)
-        return super().forward(input.contiguous(memory_format=torch.channels_last))
+    Without this, gated blocks form a polynomial of high degree, and one unusual frame blows up a
+    forecast. Normalising every size would also do, but costs precision.
+    """
+    size = hidden.square().mean(1, keepdim=True) / HIDDEN_LIMIT**2
+    return hidden * size.clamp_min(1).rsqrt()
 
 
 @NETWORKS.register("gated")
@@ -105,11 +82,8 @@ class GatedNetwork(Network):
         if self.embedding is not None:
             shifts = self.embedding(conditions)[..., None, None].chunk(len(self.gates), 1)
         for i, (gate, mix) in enumerate(zip(self.gates, self.mixes, strict=True)):
-            # Without this bound the blocks form a polynomial of high degree, and one unusual frame
-            # blows up a forecast. Normalising every size would also do, but costs precision.
-            size = hidden.square().mean(1, keepdim=True) / HIDDEN_LIMIT**2
-            bounded = hidden * size.clamp_min(1).rsqrt()
-            both = gate(bounded) if shifts is None else gate(bounded) + shifts[i]
+            both = gate(bounded(hidden))
+            both = both if shifts is None else both + shifts[i]
             u, v = both.chunk(2, 1)
             hidden = hidden + mix(torch.lerp(u / 2, F.silu(u), bends[i]) * v)
         return self.last(hidden)

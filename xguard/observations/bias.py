@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
-from xguard.assimilation.background import BackgroundCorrelation
 from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.grid.calendars import DAY
 from xguard.grid.clock import Clock
@@ -193,7 +192,7 @@ def bias_among_neighbours(
     """
     bias, variance = np.zeros((2, len(rows)))
     prior, site = transform.model.prior, sums.find(rows)
-    if not prior.nearly_linear:  # The Q of such a prior says nothing of the weather's covariance.
+    if not prior.linearity:
         return bias, variance
     counts = np.append(sums.products[:, 0, 0], 0)
     for number in np.unique(rows["variable"][free]):
@@ -217,15 +216,17 @@ def bias_among_neighbours(
         )
         means = sums.products[sites, 0, 1] / count
         estimate, uncertainty = _posterior(
-            means, correlation * lasting, REPORT_VARIANCE / count, unknown
+            means, correlation * lasting, REPORT_VARIANCE / count, unknown, prior.linearity
         )
         bias[own], variance[own] = estimate[place], uncertainty[place]
     return bias, variance
 
 
 def _posterior(
-    means: np.ndarray, weather: np.ndarray, noise: np.ndarray, unknown: np.ndarray
+    means: np.ndarray, weather: np.ndarray, noise: np.ndarray, unknown: np.ndarray, trust: float
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Weigh the evidence by the `trust` in `weather`. A precise prior's Q says little of that."""
+
     def root(choice: tuple[float, float]) -> tuple[np.ndarray, bool]:
         return linalg.cho_factor(
             COMMON_VARIANCE + choice[0] * weather + np.diag(noise + choice[1] * unknown)
@@ -234,7 +235,7 @@ def _posterior(
     def neg_log_likelihood(choice: tuple[float, float]) -> float:
         factor = root(choice)
         fit = means @ linalg.cho_solve(factor, means) + 2 * np.log(factor[0].diagonal()).sum()
-        return fit + BIAS_EVIDENCE * (choice[1] > 0)
+        return trust**2 * fit + BIAS_EVIDENCE * (choice[1] > 0)
 
     best = min(product(WEATHER_VARIANCES, [0.0, *BIAS_VARIANCES]), key=neg_log_likelihood)
     inverse, size = linalg.cho_solve(root(best), np.eye(len(means))), best[1] * unknown

@@ -98,7 +98,7 @@ def _weighted_sums(table: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
     """Multiply `table` by a sparse matrix that has a fixed number of entries in each row."""
     if table.shape[1] == 1:  # An embedding bag is several times slower for a single column.
         taken = table[:, 0].index_select(0, sources.flatten()).view(sources.shape)
-        return (taken * weights).sum(1, keepdim=True)
+        return taken.mul_(weights).sum(1, keepdim=True)
     return F.embedding_bag(
         sources, table, mode="sum", per_sample_weights=weights.expand(sources.shape)
     )

@@ -161,9 +161,9 @@ class Prior(nn.Module, ABC):
         """Return the best linear approximation of `mean`."""
 
     @property
-    @abstractmethod
-    def nearly_linear(self) -> bool:
-        """Whether `linear` forecasts about as well as `mean`, as in a noisy system."""
+    def linearity(self) -> float:
+        """How well `linear` stands in for `mean`, from 0 to 1. A filter leans on it that far."""
+        return 0.0
 
     @property
     def tolerates_tf32(self) -> bool:

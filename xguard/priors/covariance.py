@@ -3,20 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from xguard.priors.storage import section
 
 # One product takes tiles of about this many values, so that they stay in a processor's cache.
-GROUP_VALUES = 2**21
+GROUP_VALUES = 2**17
+DENSE_LIMIT = 2048  # Up to this many state elements, a covariance is kept whole.
 SCATTERING_COST = 100  # Adding to a scattered element costs about this many multiplications.
 
 _latest: WeakKeyDictionary[nn.Module, tuple[tuple[Tensor, ...], "Covariance"]] = WeakKeyDictionary()
+
+_inverses = WeakTensorKeyDictionary()
 
 Normal = Callable[[int], Tensor]
 """A source of fresh standard normal numbers, which gives (members, count) for a count."""
@@ -38,12 +42,12 @@ class Level(nn.Module, ABC):
     columns: int
 
     @abstractmethod
-    def project(self, states: Tensor) -> Tensor:
-        """Return Fᵀ v, from (batch, state) to (batch, columns)."""
+    def project(self, table: Tensor) -> Tensor:
+        """Return Fᵀ v, from (state, batch) to (columns, batch)."""
 
     @abstractmethod
-    def expand(self, coefficients: Tensor, size: int) -> Tensor:
-        """Return F c, from (batch, columns) to (batch, size)."""
+    def expand(self, coefficients: Tensor, total: Tensor) -> None:
+        """Add F c to `total` (state, batch), for the `coefficients` (columns, batch)."""
 
     @abstractmethod
     def variance(self, size: int) -> Tensor: ...
@@ -68,21 +72,18 @@ class Patches(Level):
         self.factor = nn.Buffer(factor.contiguous(), persistent=saved)
         self.columns = factor.shape[0] * factor.shape[2]
 
-    def project(self, states: Tensor) -> Tensor:
-        table = states.T.contiguous()
+    def project(self, table: Tensor) -> Tensor:
         parts = [
             self.factor[tiles].mT @ F.embedding(self.index[tiles], table)
-            for tiles in self._groups(len(states))
+            for tiles in self._groups(table.shape[1])
         ]
-        return torch.cat(parts).flatten(0, 1).T
+        return torch.cat(parts).flatten(0, 1)
 
-    def expand(self, coefficients: Tensor, size: int) -> Tensor:
-        total = coefficients.new_zeros(size, len(coefficients))
-        by_tile = coefficients.T.unflatten(0, (len(self.factor), -1))
-        for tiles in self._groups(len(coefficients)):
+    def expand(self, coefficients: Tensor, total: Tensor) -> None:
+        by_tile = coefficients.unflatten(0, (len(self.factor), -1))
+        for tiles in self._groups(total.shape[1]):
             local = self.factor[tiles] @ by_tile[tiles]
             total.index_add_(0, self.index[tiles].flatten(), local.flatten(0, 1))
-        return total.T
 
     def _groups(self, batch: int) -> list[slice]:
         most = max(1, GROUP_VALUES // max(1, batch * self.index.shape[1]))
@@ -96,11 +97,13 @@ class Patches(Level):
         return local.new_zeros(size).index_add_(0, self.index.flatten(), local)
 
     def rows(self, elements: Tensor, size: int) -> FactorRows:
-        slot, place = _matches(self.index.flatten(), elements, size)
         table = self.factor.flatten(0, 1)
-        # Padding repeats one element, and would make each tile look as if it were observed there.
-        real = torch.linalg.vector_norm(table, dim=1)[slot] > 0
-        slot, place = slot[real], place[real]
+
+        def real() -> Tensor:
+            # Padding repeats one element, and would make each tile look as if it were seen there.
+            return self.index.flatten().where(torch.linalg.vector_norm(table, dim=1) > 0, size)
+
+        slot, place = _matches(self.factor, real, elements, size)
         return FactorRows(
             place, slot // self.index.shape[1], table.new_ones(len(slot)), slot, table
         )
@@ -140,16 +143,21 @@ class Separable(Level):
         self.cells, self.tiles = len(scale) // len(mixing), int(tile.max()) + 1
         self.columns = self.tiles * mixing.shape[1]
 
-    def project(self, states: Tensor) -> Tensor:
-        fields = (states * self.scale).view(len(states), -1, self.cells)
-        table = fields.permute(2, 0, 1).flatten(1)
-        by_tile = _sparse_product(self.tile, self.cell, self.weight, table, self.tiles)
-        return (by_tile.view(self.tiles, len(states), -1) @ self.mixing).transpose(0, 1).flatten(1)
+    def project(self, table: Tensor) -> Tensor:
+        fields = (table * self.scale[:, None]).view(len(self.mixing), self.cells, -1)
+        sums = sparse_product(self.tile, self.cell, self.weight, fields, self.tiles)
+        return (
+            (self.mixing.T @ sums.flatten(1))
+            .view(-1, *sums.shape[1:])
+            .transpose(0, 1)
+            .flatten(0, 1)
+        )
 
-    def expand(self, coefficients: Tensor, size: int) -> Tensor:
-        mixed = coefficients.unflatten(1, (self.tiles, -1)).transpose(0, 1) @ self.mixing.T
-        by_cell = _sparse_product(self.cell, self.tile, self.weight, mixed.flatten(1), self.cells)
-        return by_cell.T.reshape(len(coefficients), size) * self.scale
+    def expand(self, coefficients: Tensor, total: Tensor) -> None:
+        by_mode = coefficients.unflatten(0, (self.tiles, -1)).transpose(0, 1)
+        mixed = (self.mixing @ by_mode.flatten(1)).view(len(self.mixing), self.tiles, -1)
+        fields = sparse_product(self.cell, self.tile, self.weight, mixed, self.cells)
+        total.addcmul_(fields.flatten(0, 1), self.scale[:, None])
 
     def variance(self, size: int) -> Tensor:
         local = self.weight.new_zeros(self.cells).index_add_(0, self.cell, self.weight**2)
@@ -159,7 +167,7 @@ class Separable(Level):
         return Separable(self.cell, self.tile, self.weight, self.mixing, self.scale * factor)
 
     def rows(self, elements: Tensor, size: int) -> FactorRows:
-        entry, place = _matches(self.cell, elements % self.cells, self.cells)
+        entry, place = _matches(self.cell, self.cell.clone, elements % self.cells, self.cells)
         weight, variable = (
             self.weight[entry] * self.scale[elements[place]],
             elements[place] // self.cells,
@@ -174,6 +182,7 @@ class Covariance(nn.Module):
     """
 
     multiple = 1.0
+    origin: tuple["Covariance", Tensor] | None = None
 
     def __init__(self, patches: Sequence[Level], nugget: Tensor) -> None:
         super().__init__()
@@ -183,7 +192,15 @@ class Covariance(nn.Module):
         self.nugget = nn.Buffer(nugget)
         self.size = len(nugget)
         self.white = bool(nugget.any())
-        self.formed: list[Tensor] = []  # Its multiples share this, and so form the matrix once.
+        # Its multiples share this, so that whatever is formed from the factor is formed once.
+        self.formed: dict[str, Tensor] = {}
+
+    def _apply(self, *args: Any, **options: Any) -> "Covariance":
+        self.formed, self.origin = {}, None  # These would stay behind on another device.
+        return super()._apply(*args, **options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"formed": {}, "origin": None}
 
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor]) -> "Covariance":
@@ -196,32 +213,46 @@ class Covariance(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         """Multiply `states` (batch, state) by the covariance."""
-        product = states * self.nugget**2
+        table = states.T.contiguous()
+        product = table * self.nugget[:, None] ** 2
         for level in self.patches:
-            product = product + level.expand(level.project(states), self.size)
-        return self.multiple * product
+            level.expand(level.project(table), product)
+        return (self.multiple * product).T.contiguous()
 
     def sample(self, normal: Normal) -> Tensor:
         """Draw (members, state) from N(0, F Fᵀ + diag(nugget²))."""
-        parts = [level.expand(normal(level.columns), self.size) for level in self.patches]
-        if self.white or not parts:
-            parts.append(self.nugget * normal(self.size))
-        return self.multiple**0.5 * sum(parts[1:], parts[0])
+        draws = [normal(level.columns) for level in self.patches]
+        white = [self.nugget * normal(self.size)] if self.white or not draws else []
+        total = white[0].T.contiguous() if white else draws[0].new_zeros(self.size, len(draws[0]))
+        for level, own in zip(self.patches, draws, strict=True):
+            level.expand(own.T, total)
+        return total.T.contiguous().mul_(self.multiple**0.5)
 
     def variance(self) -> Tensor:
-        parts = (level.variance(self.size) for level in self.patches)
-        return self.multiple * sum(parts, self.nugget**2)
+        if "variance" not in self.formed:
+            parts = (level.variance(self.size) for level in self.patches)
+            self.formed["variance"] = sum(parts, self.nugget**2)
+        return self.multiple * self.formed["variance"]
 
     def scaled(self, factor: Tensor) -> "Covariance":
         """Return the covariance of `factor` (state,) times the variable."""
         factor = factor * self.multiple**0.5
-        return Covariance([level.scaled(factor) for level in self.patches], self.nugget * factor)
+        other = Covariance([level.scaled(factor) for level in self.patches], self.nugget * factor)
+        # Scaling a matrix costs far less than forming it from its factor.
+        other.origin = (self, factor) if self.is_whole else None
+        return other
 
     def times(self, factor: float) -> "Covariance":
         """Return a multiple of this covariance, without copying its factor."""
         other = copy(self)
         other.multiple = self.multiple * factor
         return other
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is one small tile, as that of a small grid is."""
+        first = self.patches[0] if len(self.patches) == 1 else None
+        return isinstance(first, Patches) and len(first.index) == 1 and self.size <= DENSE_LIMIT
 
     def whole(self) -> Patches:
         """Return the only level of a covariance that is kept whole."""
@@ -239,44 +270,62 @@ class Covariance(nn.Module):
         operator = rows, columns, weights
         alike = asked and observed.size == count and asked[0].device == rows.device
         if not (alike and all(map(torch.equal, asked, operator))):
-            touched = [level.rows(columns, self.size) for level in self.patches]
-            if self.white:  # Each element's noise is a tile of its own.
-                every, ones = (
-                    torch.arange(len(columns), device=columns.device),
-                    torch.ones_like(weights),
-                )
-                touched.append(FactorRows(every, columns, ones, columns, self.nugget[:, None]))
-            observed = observed_through(touched, rows, weights, count)
+            observed = self._observed(rows, columns, weights, count)
             _latest[self.levels] = operator, observed
         return observed.times(self.multiple)
+
+    def _observed(self, rows: Tensor, columns: Tensor, weights: Tensor, count: int) -> "Covariance":
+        touched = [level.rows(columns, self.size) for level in self.patches]
+        if self.white:  # Each element's noise is a tile of its own.
+            every = torch.arange(len(columns), device=columns.device)
+            ones = torch.ones_like(weights)
+            touched.append(FactorRows(every, columns, ones, columns, self.nugget[:, None]))
+        return observed_through(touched, rows, weights, count)
 
     def among(self, elements: Tensor) -> "Covariance":
         """Return the covariance of these `elements` alone."""
         rows = torch.arange(len(elements), device=elements.device)
-        return self.observed(rows, elements, torch.ones_like(rows).float(), len(rows))
+        return self._observed(rows, elements, torch.ones_like(rows).float(), len(rows)).times(
+            self.multiple
+        )
 
     def dense(self) -> Tensor:
-        """Form the matrix of a covariance that `observed` or `among` gave."""
-        if not self.formed:
-            self.formed.append(self._formed())
-        return self.multiple * self.formed[0]
+        """Form the matrix of a covariance that is whole, or that `observed` or `among` gave."""
+        return self.multiple * self.unscaled()
+
+    def unscaled(self) -> Tensor:
+        """Return that matrix without the `multiple`."""
+        if "matrix" not in self.formed:
+            self.formed["matrix"] = self._formed()
+        return self.formed["matrix"]
+
+    def blocks(self, index: Tensor) -> Tensor:
+        """Return the `unscaled` matrix among each row of `index`."""
+        if "index" not in self.formed or not torch.equal(self.formed["index"], index):
+            blocks = self.nugget.new_empty(*index.shape, index.shape[1])
+            for block, rows in zip(blocks, index, strict=True):
+                block.copy_(self.among(rows).unscaled())
+            self.formed.update(index=index, blocks=blocks)
+        return self.formed["blocks"]
 
     def _formed(self) -> Tensor:
-        total = self.nugget.new_zeros(self.size, self.size)
+        if self.origin:
+            origin, factor = self.origin
+            return (origin.unscaled() * factor).mul_(factor[:, None])
+        total = self.nugget.double().square().diag()
         for level in self.patches:
             assert isinstance(level, Patches)
-            index, (tiles, size, rank) = level.index, level.factor.shape
+            index, local = level.index, level.factor.double()
+            tiles, size, rank = local.shape
             # A product with many zeros in it is quicker than scattering, unless tiles are small.
-            if tiles == 1 and size == self.size:
-                total.addmm_(level.factor[0], level.factor[0].T)
-            elif rank * self.size**2 < (rank + SCATTERING_COST) * size**2:
+            if rank * self.size**2 < (rank + SCATTERING_COST) * size**2:
                 factor = total.new_zeros(tiles, self.size, rank)
-                factor.scatter_add_(1, index[..., None].expand(-1, -1, rank), level.factor)
+                factor.scatter_add_(1, index[..., None].expand(-1, -1, rank), local)
                 factor = factor.transpose(0, 1).flatten(1)
                 total.addmm_(factor, factor.T)
             else:
                 pairs = (index[:, :, None] * self.size + index[:, None]).flatten()
-                total.view(-1).scatter_add_(0, pairs, (level.factor @ level.factor.mT).flatten())
+                total.view(-1).scatter_add_(0, pairs, (local @ local.mT).flatten())
         return total
 
 
@@ -294,7 +343,7 @@ def _packed(own: FactorRows, rows: Tensor, weights: Tensor, count: int) -> Itera
     if not len(keys):
         return
     weights = weights[own.place] * own.weight
-    factor = _sparse_product(group, own.row, weights, own.table, len(keys)).double()
+    factor = sparse_product(group, own.row, weights, own.table, len(keys)).double()
     sizes = (keys // count).unique_consecutive(return_counts=True)[1]
     firsts, classes = sizes.cumsum(0) - sizes, sizes.log2().ceil()
     for own in (classes == each for each in classes.unique()):
@@ -306,22 +355,35 @@ def _packed(own: FactorRows, rows: Tensor, weights: Tensor, count: int) -> Itera
         yield patches
 
 
-def _matches(left: Tensor, right: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Find all positions (i, j) with left[i] == right[j], for values below `size`."""
-    counts = torch.bincount(right, minlength=size)
-    found = (counts > 0)[left].nonzero()[:, 0]
-    repeats = counts[values := left[found]]
-    i = torch.repeat_interleave(repeats)
-    rank = torch.arange(len(i), device=i.device) - (repeats.cumsum(0) - repeats)[i]
-    return found[i], right.argsort(stable=True)[(counts.cumsum(0) - counts)[values[i]] + rank]
+def _matches(
+    owner: Tensor, values: Callable[[], Tensor], wanted: Tensor, size: int
+) -> tuple[Tensor, Tensor]:
+    """Find all positions (i, j) with values()[i] == wanted[j], which are all below `size`.
+
+    The values are sorted once, and kept for as long as their `owner` lives.
+    """
+    if owner not in _inverses:
+        counts = torch.bincount(given := values(), minlength=size + 1)
+        _inverses[owner] = given.argsort(stable=True), counts, counts.cumsum(0) - counts
+    order, counts, starts = _inverses[owner]
+    j = torch.repeat_interleave(repeats := counts[wanted])
+    rank = torch.arange(len(j), device=j.device) - (repeats.cumsum(0) - repeats)[j]
+    return order[starts[wanted][j] + rank], j
 
 
-def _sparse_product(
+def sparse_product(
     rows: Tensor, columns: Tensor, weights: Tensor, table: Tensor, count: int
 ) -> Tensor:
-    """Multiply `table` by the matrix of `count` rows that has `weights` at (`rows`, `columns`)."""
+    """Multiply `table`, or each of a stack, by a matrix with `weights` at (`rows`, `columns`).
+
+    That matrix has `count` rows.
+    """
     order, sizes = rows.argsort(stable=True), torch.bincount(rows, minlength=count)
-    starts, weights = sizes.cumsum(0) - sizes, weights[order].to(table.dtype)
-    return F.embedding_bag(
-        columns[order], table.contiguous(), starts, mode="sum", per_sample_weights=weights
-    )
+    columns, starts, weights = columns[order], sizes.cumsum(0) - sizes, weights[order].to(table)
+
+    def product(table: Tensor) -> Tensor:
+        return F.embedding_bag(
+            columns, table.contiguous(), starts, mode="sum", per_sample_weights=weights
+        )
+
+    return product(table) if table.ndim == 2 else torch.stack([product(own) for own in table])

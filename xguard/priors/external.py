@@ -56,10 +56,6 @@ class ExternalPrior(Prior):
     def linear(self, history: Tensor) -> Tensor:
         return history[:, -1]
 
-    @property
-    def nearly_linear(self) -> bool:
-        return False
-
     def draw(
         self, history: Tensor, phase: Tensor, normal: Normal, conditioner: Conditioner | None = None
     ) -> Tensor:

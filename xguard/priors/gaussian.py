@@ -103,8 +103,8 @@ class GaussianPrior(Prior):
         return self.dynamics(history)
 
     @property
-    def nearly_linear(self) -> bool:
-        return True
+    def linearity(self) -> float:
+        return 1.0
 
     def draw(
         self, history: Tensor, phase: Tensor, normal: Normal, conditioner: Conditioner | None = None

@@ -20,7 +20,9 @@ from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.sampler import NoiseSchedule, reverse_diffusion, stochasticity
 from xguard.priors.storage import Header, section
 
-NEARLY_LINEAR = 0.5  # A prior is nearly linear if it leaves this share of its base's one-step RMSE.
+# The linear dynamics stand in fully for a mean that leaves this share of their one-step RMSE.
+AS_GOOD_AS_LINEAR = 0.5
+TF32_ROUNDING = 1e-3
 # The correction fades over this share of an extreme, and this many cells round it.
 FADING, REACH = 0.2, 2
 SPIN_UP = 200  # The networks get at most this many steps to turn a Gaussian start into their own.
@@ -67,6 +69,7 @@ class BuiltOnGaussian(Prior):
         # The error of a fit is in proportion to the noise that the fit leaves.
         linear = self.base.covariance.variance().sqrt().clamp_min(1e-12)
         self.share_left = self.deviation / linear.to(self.deviation.device)
+        self.error_left = float(self.deviation.norm()) / float(linear.norm())
 
     def header(self) -> Header:
         return self.base.header() | {"kind": self.kind}
@@ -84,10 +87,8 @@ class BuiltOnGaussian(Prior):
         return None if error is None else error * self.share_left
 
     @property
-    def nearly_linear(self) -> bool:
-        return bool(
-            self.deviation.norm() >= NEARLY_LINEAR * self.base.covariance.variance().sum().sqrt()
-        )
+    def linearity(self) -> float:
+        return min(1.0, self.error_left / AS_GOOD_AS_LINEAR)
 
 
 class LearnedPrior(BuiltOnGaussian):
@@ -148,11 +149,11 @@ class LearnedPrior(BuiltOnGaussian):
     @property
     def noise_belief(self) -> NoiseBelief | None:  # type: ignore[override]
         """Without a denoiser, a noisy system is filtered as its base is."""
-        return self.base.noise_belief if self.nearly_linear and not self.schedule else None
+        return self.base.noise_belief if self.linearity == 1 and not self.schedule else None
 
     @property
     def tolerates_tf32(self) -> bool:
-        return self.nearly_linear
+        return self.error_left > 100 * TF32_ROUNDING
 
     def _network(self, inputs: int, outputs: int, conditions: int, width: int) -> StateNetwork:
         return StateNetwork(

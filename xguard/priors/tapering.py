@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from xguard.grid.geometry import Geometry
-from xguard.priors.covariance import Circulant, Covariance, Level, Patches
+from xguard.priors.covariance import DENSE_LIMIT, Circulant, Covariance, Level, Patches
 from xguard.priors.frames import pieces
 from xguard.priors.multiscale import NEGLIGIBLE, fit_separable, likeliest_weights, round_one_cell
 from xguard.priors.search import descend
 from xguard.priors.tile_patterns import TileEstimate
 
-DENSE_LIMIT = 2048  # Up to this many state elements, the tapered covariance is kept whole.
 MOST_SAMPLES = 1024  # Tiles take at most this many samples of one load.
 LEAST_WORTHWHILE = 0.05  # Tiles are costly, so they are dropped if they get less weight than this.
 # A taper is judged on this many state elements, of at most so many variables.

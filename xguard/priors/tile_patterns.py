@@ -16,6 +16,7 @@ from xguard.priors.frames import pieces
 LEVEL_LIMIT = 2**24  # One level of patches holds at most this many values.
 MOST_LEVELS = 5
 UNEXPLAINED = 0.002  # Less than this share of the variance is not worth another level.
+LEAST_EXPLAINED = 0.02  # Nor is a finer level, once one has explained less than this share.
 MOST_PATTERNS = 64  # A tile keeps at most this many.
 
 
@@ -41,7 +42,13 @@ class TileEstimate:
             remainder *= left.sqrt() / torch.linalg.vector_norm(remainder, dim=0).clamp_min(1e-6)
             rank = min(most, tiling.index.shape[1], max(8, LEVEL_LIMIT // tiling.index.numel()))
             level, remainder = _leading_patterns(remainder, tiling, rank)
-            left = (left - level.variance(len(left))).clamp_min(0)
+            left = (left - (explained := level.variance(len(left)))).clamp_min(0)
+            if (
+                not self.count
+                and number > 1
+                and explained.sum() < LEAST_EXPLAINED * self.active.sum()
+            ):
+                break
             plan.append((tiling, most))
             if self.count:
                 self.levels[number] = _merged(self.levels[number], level, share, rank)
@@ -58,13 +65,18 @@ class TileEstimate:
 
 def _merged(old: Patches, new: Patches, share: float, rank: int) -> Patches:
     """Average two estimates on the same tiles, and keep the `rank` leading patterns of each."""
-    both = torch.cat([old.factor * (1 - share) ** 0.5, new.factor * share**0.5], 2)
+    pairs = zip(pieces(old.factor), pieces(new.factor, old.factor[0].numel()), strict=True)
+    joined = (torch.cat([a * (1 - share) ** 0.5, b * share**0.5], 2) for a, b in pairs)
+    return Patches(old.index, torch.cat([_strongest(both, rank) for both in joined]))
+
+
+def _strongest(both: Tensor, rank: int) -> Tensor:
     if both.shape[2] <= rank:
-        return Patches(old.index, both)
+        return both
     kept = both @ torch.linalg.eigh((both.mT @ both).double())[1][..., -rank:].float()
     # The patterns that are kept take over the variance of those that are dropped.
-    before, after = (own.square().sum(2, keepdim=True) for own in (both, kept))
-    return Patches(old.index, kept.mul_((before / after.clamp_min(1e-24)).sqrt()))
+    before, after = (torch.linalg.vector_norm(own, dim=2, keepdim=True) for own in (both, kept))
+    return kept.mul_(before / after.clamp_min(1e-12))
 
 
 def _ever_finer(geometry: Geometry, length: float) -> Iterator[Tiling]:

@@ -130,7 +130,7 @@ def fit_loss(codec: Codec, base: GaussianPrior, data: TrainingData) -> Covarianc
 
 def limit_correction(prior: LearnedPrior, data: TrainingData) -> None:
     """Have a noisy system's mean fall back on the linear one among the record's rare extremes."""
-    if prior.nearly_linear:
+    if prior.linearity == 1:
         fields = (
             part.unflatten(1, prior.geometry.active.shape)
             for part in pieces(data.training().values)
