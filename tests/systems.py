@@ -86,7 +86,7 @@ class LinearSystem:
     def untrained_diffusion(self):
         """The same law, reached through every noise level of the diffusion sampler."""
         exact = self.model()
-        prior = DiffusionPrior(exact.prior, Architecture(4, 1, 3), (1, self.points))
+        prior = DiffusionPrior(exact.prior, Architecture(4, 1, 3, "gated"), (1, self.points))
         prior.levels = NOISE_LEVELS
         return Model(prior.requires_grad_(False), exact.signature, {})
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from xguard.guard.solver import Solver
     from xguard.model import Model
     from xguard.nn.autoencoder import Latent
-    from xguard.nn.network import Architecture
+    from xguard.nn.network import Architecture, Network
     from xguard.observations.io.sources import read_observations
     from xguard.plots.choice import plot
     from xguard.priors.follmer import SDE
@@ -44,6 +44,7 @@ __all__ = [
     "Interpolant",
     "Latent",
     "Model",
+    "Network",
     "Reflection",
     "Solver",
     "__version__",
@@ -66,6 +67,7 @@ _HOMES = {
     "AllAtOnce": "guard.all_at_once",
     "Amortised": "guard.autoregressive",
     "Architecture": "nn.network",
+    "Network": "nn.network",
     "Dynamics": "dynamics",
     "EnsembleFilter": "assimilation.tuning",
     "Guard": "guard.autoregressive",

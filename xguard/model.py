@@ -101,7 +101,8 @@ class Model:
             facts["forcing"] = ", ".join(signature.forcing)
         facts |= self.prior.facts()
         for name, stage in self.training.get("stages", {}).items():
-            gain = f"held-out RMSE {stage['relative_error']:.3g} of the Gaussian estimate's"
+            score = f"{stage.get('score', 'RMSE')} {stage['relative_error']:.3g}"
+            gain = f"held-out {score} of the Gaussian estimate's"
             facts[name] = f"{stage['steps']} steps; {gain}"
         return facts
 

@@ -32,6 +32,10 @@ class Registry(Mapping[str, T]):
 
         return enter
 
+    def enter(self, name: str, entry: T) -> None:
+        """Enter one implementation, in the place of any other of that name."""
+        self._entries[name] = entry
+
     @cached_property
     def _complete(self) -> dict[str, T]:
         for module in pkgutil.iter_modules(import_module(self._package).__path__):

@@ -117,7 +117,9 @@ def test_a_drift_that_gains_nothing_leaves_the_gaussian_prior(system):
 @pytest.mark.parametrize("diffusion", ["follmer", "sigma", "ode"])
 def test_the_guided_sde_gives_the_kalman_posterior(system, diffusion):
     exact = system.model()
-    prior = InterpolantPrior(exact.prior, Architecture(4, 1), (1, system.points), Interpolant())
+    prior = InterpolantPrior(
+        exact.prior, Architecture(4, 1, network="gated"), (1, system.points), Interpolant()
+    )
     prior.learned = True
     model = Model(prior.requires_grad_(False), exact.signature, {})
     truth = system.simulate(6, seed=1)

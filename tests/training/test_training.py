@@ -1,5 +1,7 @@
 import signal
+import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -20,6 +22,8 @@ from xguard.training import trainer
 from xguard.training.calibration import weigh_correction
 from xguard.training.data import TrainingData
 from xguard.training.record import GriddedRecord
+from xguard.training.settings import Budget
+from xguard.training.stages import Stages
 
 SMALL = xguard.Architecture(8, 1, 3)
 
@@ -163,10 +167,27 @@ def test_steps_and_seed_fix_the_model_and_leave_global_state_alone(record, diffu
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.parametrize(("spent", "left"), [(0, 570), (100, 470), (900, 150)])
+def test_a_budget_in_minutes_covers_the_whole_fit(spent, left):
+    plan = SimpleNamespace(
+        shares={}, budget=Budget(600), checkpoint=None, began=time.monotonic() - spent
+    )
+    assert Stages(plan, {}, None)._for_training() == pytest.approx(left, abs=5)
+
+
 def test_a_budget_in_minutes_is_used(record):
     stages = record.guard.fit(minutes=0.01, architecture=SMALL).training["stages"]
     assert stages["mean"]["steps"] > 0
-    assert sum(stage["seconds"] for stage in stages.values()) >= 0.6
+    assert sum(stage["seconds"] for stage in stages.values()) >= 0.15
+
+
+def test_the_joint_network_is_trained_only_if_asked_for(record):
+    model = record.guard.fit(steps=4, seed=0)
+    assert list(model.training["stages"]) == ["mean", "residual"]
+    with pytest.raises(ValueError, match=r"Architecture\(window=5\)"):
+        record.guard.forecast(1, model=model, method="guard")
+    asked = record.guard.fit(steps=20, seed=0, architecture=xguard.Architecture(window=5))
+    assert asked.training["stages"]["joint"]["steps"] == 3
 
 
 @pytest.mark.parametrize("steps", [{}, {"mean": 0}, {"mean": -1}, {"mean": 5, "window": 5}])

@@ -21,17 +21,18 @@ from xguard.execution.progress import training_bar
 from xguard.grid.gridded import Gridded
 from xguard.model import Model
 from xguard.nn.autoencoder import Latent
-from xguard.nn.network import Architecture
+from xguard.nn.network import USUAL_WINDOW, Architecture
 from xguard.priors.base import PRIORS
 from xguard.priors.interpolant import Interpolant
 from xguard.summary import announce
 from xguard.training.pipeline import fit_learned
 from xguard.training.record import Bounds
 from xguard.training.settings import Budget, TrainingPlan, autoencoder_of, shares_of, step_budget
-from xguard.training.stages import checkpoint_seed
+from xguard.training.stages import checkpoint_identity
 from xguard.training.symmetry import Reflection, mirrors_of
 
 DEFAULT_MINUTES = 10
+SECONDS_PER_STEP = 0.05  # A budget in steps is taken to be worth this, when networks are sized.
 
 
 def fit(
@@ -59,8 +60,8 @@ def fit(
     Args:
         kind: "gaussian" takes seconds. "diffusion" and "interpolant" train networks on top of that,
             and keep the weights that do best on held-out time. Ctrl-C returns the best so far.
-        minutes: The training budget; 10 if `steps` is not given either. Training ends sooner
-            once the held-out error stops falling.
+        minutes: The budget of the whole fit; 10 if `steps` is not given either. Training ends
+            sooner once the held-out error stops falling.
         steps: A budget in optimiser steps, which unlike `minutes` gives repeatable weights. A
             mapping gives each network its own: "mean", then "drift" for an interpolant, or
             "residual" and (for GUARD's methods) "joint" for a diffusion prior; and "autoencoder".
@@ -75,7 +76,7 @@ def fit(
             is the whole state of a deterministic system.
         lag: The model's step, as a number of the record's steps or a duration. All pairs of frames
             that far apart are learned from.
-        architecture: The size of the networks.
+        architecture: The kind and size of the networks; chosen by default.
         interpolant: The coefficients α, β and σ, for that kind.
         latent: Model the codes of an autoencoder. True or an `xguard.Latent` trains one. Or give a
             torch module with encode() and decode() for `(batch, fields, *space)`, in their units.
@@ -107,19 +108,29 @@ def fit(
         return untrained_model(record, layout, kind, order)
 
     path = None if checkpoint is None else Path(checkpoint).expanduser()
-    resumes = seed is None and path is not None and path.exists()
+    earlier = checkpoint_identity(path) if path and path.exists() else {}
+    design, chosen = architecture or Architecture(), choose_device(device)
+    if own_steps.get("joint"):
+        design = design.filled_from(Architecture(window=USUAL_WINDOW))
+    if earlier:  # A run that resumes with another budget keeps the size that the first one chose.
+        design = design.filled_from(Architecture(**earlier["architecture"]))
+    effort = min(seconds, SECONDS_PER_STEP * most_steps) / 60
+    sizes = layout.shape, record.state_size // len(layout.points), sum(record.block_lengths)
     plan = TrainingPlan(
         kind=kind,
         order=order,
-        architecture=architecture or Architecture(),
+        architecture=design.suited_to(
+            *sizes, effort, gpu=chosen.type != "cpu", small_denoiser=kind == "diffusion"
+        ),
         interpolant=interpolant or Interpolant(),
         latent=autoencoder,
         mirrors=mirrors,
         budget=Budget(seconds, most_steps),
         own_steps=own_steps,
-        seed=checkpoint_seed(path) if path and resumes else chosen_seed(seed),
-        device=choose_device(device),
+        seed=earlier["seed"] if earlier and seed is None else chosen_seed(seed),
+        device=chosen,
         checkpoint=path,
+        transport=earlier.get("transport", True),
     )
     with training_bar() as progress, reusing_memory(), precision(plan.device):
         prior, training = fit_learned(record, layout, plan, progress)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from xguard.assimilation import linalg
+from xguard.assimilation.censoring import uncensored
 from xguard.assimilation.filter import UPDATES, Filter
 from xguard.assimilation.gain import FEWEST_MEMBERS
 from xguard.assimilation.guidance import MatheronConditioner
@@ -18,6 +19,7 @@ from xguard.assimilation.reduced_rank import MOST_OBSERVED, MOST_VALUES, Reduced
 from xguard.assimilation.square_root import SquareRootUpdate
 from xguard.assimilation.state import State, Step
 from xguard.priors.base import Prior
+from xguard.priors.covariance import modulated
 
 
 @UPDATES.register("coupled")
@@ -44,7 +46,11 @@ class Coupled(Filter):
         free = noise_multiple(belief, evidence, observed=False) if belief else 1.0
         adapted = belief is not None and free != belief.usual
         if likelihood or adapted:
-            means = executor(prior, MeanForecast(history, step.phase, step.time, noise))
+            moments = executor(prior, MeanForecast(history, step.phase, step.time, noise))
+            # Each member keeps its own noise, and the gain has the mean of their covariances.
+            factor = moments[:, 1].square().mean(0).sqrt() if moments.shape[1] > 1 else None
+            covariance = prior.covariance if factor is None else prior.covariance.scaled(factor)
+            means = moments[:, 0].contiguous()
         if likelihood:
             # Batches round differently, and the filter must not tune itself on that as on a spread.
             alike = prior.has_climate and bool((history == history[0]).all())
@@ -54,8 +60,10 @@ class Coupled(Filter):
             keeps = belief and math.isfinite(belief.width) and not telling
             adapting = replace(belief, width=0) if belief and keeps else belief
             update = SquareRootUpdate(
-                prior, [*past, means], prior.covariance, step.time, noise, self.fixed, adapting
+                prior, [*past, means], covariance, step.time, noise, self.fixed, adapting
             )
+            if (floor := prior.floor(step.phase)) is not None:
+                likelihood = uncensored(likelihood, floor, means, covariance)
             likelihood, linear, state = update.prepared(likelihood, state)
         if not likelihood:
             state = self._keeping(state, reduced.analysis() if reduced else None, prior)
@@ -64,9 +72,9 @@ class Coupled(Filter):
                     prior, SampledForecast(history, step.phase, step.time, noise)
                 )
             normal = noise.at(step.time, Purpose.TRANSITION)
-            return state, means + prior.covariance.times(free).sample(normal)
+            return state, means + modulated(prior.covariance.times(free), moments).sample(normal)
 
-        projected = ProjectedCovariance(linear, prior.covariance)
+        projected = ProjectedCovariance(linear, covariance)
         adaptive = replace(state.adaptive, reduced_covariance=None)
         # Members that were each given their own values have nothing to tell each other.
         sharing = self.couples and len(likelihood.values) == 1
@@ -76,18 +84,20 @@ class Coupled(Filter):
         state = self._keeping(replace(state, adaptive=adaptive), adaptive.reduced_covariance, prior)
 
         if likelihood.nonlinear or likelihood.size > prior.geometry.size:
-            projected = ProjectedCovariance(likelihood.given_earlier(past), prior.covariance)
+            projected = ProjectedCovariance(likelihood.given_earlier(past), covariance)
         together = sharing and members >= FEWEST_MEMBERS
         if not belief:
             history, own = state.history[:, -prior.order :], projected.likelihood
-            draws = SampledForecast(history, step.phase, step.time, noise, own, projected, together)
+            draws = SampledForecast(
+                history, step.phase, step.time, noise, own, projected, together, factor
+            )
             return state, executor(prior, draws)
-        projected = projected.times(update.multiple(adaptive))
+        projected = projected.times(multiple := update.multiple(adaptive))
         normals = (
             noise.at(step.time, purpose) for purpose in (Purpose.TRANSITION, Purpose.OBSERVATION)
         )
         transition, observation = map(centred, normals) if together else normals
-        frame = means + projected.covariance.sample(transition)
+        frame = means + modulated(prior.covariance.times(multiple), moments).sample(transition)
         return state, MatheronConditioner(projected, observation)(frame, 1.0)
 
     def _reduced_rank_forecast(

@@ -25,7 +25,7 @@ BYTES_PER_CELL = 2**13  # A guided network needs about this much memory.
 
 @dataclass(frozen=True)
 class MeanForecast:
-    """The work of finding the mean of each member's frame at `time`.
+    """The work of finding the `Prior.moments` of each member's frame at `time`.
 
     The members are those of `noise` from `first` on.
     """
@@ -56,7 +56,7 @@ class MeanForecast:
         return to_device(self, device, copy=True)
 
     def __call__(self, prior: Prior) -> Tensor:
-        return prior.of(self.own_noise.cases(self.time)).mean(
+        return prior.of(self.own_noise.cases(self.time)).moments(
             self.history[:, -prior.order :], self.phase
         )
 
@@ -65,13 +65,15 @@ class MeanForecast:
 class SampledForecast(MeanForecast):
     """The work of drawing each member's next frame, given any `likelihood`.
 
-    `projected` is A Q Aᵀ, if it is at hand. Noise that is `centred` is so over all the members,
+    `projected` is A Q Aᵀ, if it is at hand, where Q's deviations have any `factor` (state,).
+    Noise that is `centred` is so over all the members,
     and the batches share its means through `centres`.
     """
 
     likelihood: Likelihood | None = None
     projected: ProjectedCovariance | None = None
     centred: bool = False
+    factor: Tensor | None = None
 
     centres: dict[Purpose, tuple[Normal, list[Tensor]]] = field(default_factory=dict)
 
@@ -101,7 +103,10 @@ class SampledForecast(MeanForecast):
     def __call__(self, prior: Prior) -> Tensor:
         conditioner = None
         if self.likelihood:
-            projected = self.projected or ProjectedCovariance(self.likelihood, prior.covariance)
+            projected = self.projected or ProjectedCovariance(
+                self.likelihood,
+                prior.covariance if self.factor is None else prior.covariance.scaled(self.factor),
+            )
             conditioner = MatheronConditioner(projected, self._normal(Purpose.OBSERVATION))
         history, prior = self.history[:, -prior.order :], prior.of(self.own_noise.cases(self.time))
         return prior.draw(history, self.phase, self._normal(Purpose.TRANSITION), conditioner)

@@ -223,7 +223,13 @@ class SquareRootUpdate:
             adaptive = replace(adaptive, inflation=inflation, monitor=monitor)
 
         if reduced:
-            adaptive = replace(adaptive, reduced_covariance=reduced.analysis(modes, noise))
+            # That filter knows only the usual Q, and not how the state of the day changes it.
+            usual = noise
+            if self.covariance.levels is not prior.covariance.levels:
+                usual = ProjectedCovariance(
+                    noise.likelihood, prior.covariance.times(noise.covariance.multiple)
+                )
+            adaptive = replace(adaptive, reduced_covariance=reduced.analysis(modes, usual))
         if not (differ and (enough or reduced)):
             return list(self.frames), adaptive
 

@@ -43,6 +43,22 @@ class Geometry(nn.Module):
         steps = (mesh.diff(dim=axis).norm(dim=-1) for axis in (0, 1))
         return max(float(step[step > 0].median()) for step in steps if bool(step.any()))
 
+    @cached_property
+    def polar(self) -> bool:
+        """Whether the rows go round a globe, and the first and the last lie next to its poles."""
+        rows, columns = self.shape
+        if self.periodic != (False, True) or columns % 2 or rows < 2:
+            return False
+        mesh = self.points.view(rows, columns, -1)
+        across = (mesh[[0, -1], 0] - mesh[[0, -1], columns // 2]).norm(dim=1)
+        return bool((across < 2.5 * (mesh[[0, -1], 0] - mesh[[1, -2], 0]).norm(dim=1)).all())
+
+    def areas(self) -> Tensor:
+        """Return the area of each cell of a map, with a mean of one."""
+        slopes = torch.gradient(self.points.view(*self.shape, -1), dim=(0, 1))
+        areas = (slopes[0].norm(dim=-1) * slopes[1].norm(dim=-1)).flatten()
+        return areas / areas.mean()
+
     def lengths(self, ratio: float) -> list[float]:
         """Return candidate length scales: infinite, then from the extent down to the spacing."""
         count = int(math.log(self.extent / self.spacing, ratio)) + 1

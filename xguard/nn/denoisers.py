@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from xguard.grid.geometry import Geometry
-from xguard.nn.network import NETWORKS, Architecture
+from xguard.nn.edges import edges_of, set_edges
+from xguard.nn.network import Architecture
 from xguard.nn.spectral import SpectralTruncation
 
 UNFAMILIAR = 4.0  # Beyond this many standard deviations, a residual is taken to be Gaussian again.
@@ -30,20 +31,23 @@ class StateNetwork(nn.Module):
         inputs: int,
         outputs: int,
         conditions: int,
+        maps: int = 0,
+        denoiser: bool = False,
     ) -> None:
         super().__init__()
         self.truncation, self.season = truncation, season
         self.active = nn.Buffer(geometry.active.flatten(), persistent=False)
         self.position = nn.Buffer(truncation.down(position), persistent=False)
-        self.layers = NETWORKS[architecture.network](
-            inputs * geometry.variables + len(self.position),
+        self.layers = architecture.build(
+            inputs * geometry.variables + maps + len(self.position),
             outputs * geometry.variables,
             conditions + season(torch.zeros(1, 2)).shape[1],
             truncation.coarse,
             geometry.periodic,
-            width=architecture.width,
-            depth=architecture.depth,
+            denoiser=denoiser,
         )
+        if architecture.network != "gated":
+            set_edges(self.layers, edges_of(geometry.periodic, polar=geometry.polar))
 
     def forward(self, states: Tensor, phase: Tensor, conditions: Tensor | None = None) -> Tensor:
         batch = len(states)

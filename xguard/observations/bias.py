@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, sparse
 
+from xguard.assimilation.background import BackgroundCorrelation
 from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.grid.calendars import DAY
 from xguard.grid.clock import Clock

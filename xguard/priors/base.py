@@ -156,6 +156,14 @@ class Prior(nn.Module, ABC):
     def mean(self, history: Tensor, phase: Tensor) -> Tensor:
         """Return the mean of the next frame."""
 
+    def moments(self, history: Tensor, phase: Tensor) -> Tensor:
+        """Stack the mean and, if the spread depends on the state, the factor on Q's deviations."""
+        return self.mean(history, phase)[:, None]
+
+    def floor(self, phase: Tensor) -> Tensor | None:
+        """Return the anomalies (1, state) of a lower bound, if all below it stand for the bound."""
+        return None
+
     @abstractmethod
     def linear(self, history: Tensor) -> Tensor:
         """Return the best linear approximation of `mean`."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -327,6 +328,28 @@ class Covariance(nn.Module):
                 pairs = (index[:, :, None] * self.size + index[:, None]).flatten()
                 total.view(-1).scatter_add_(0, pairs, (local @ local.mT).flatten())
         return total
+
+
+@dataclass(frozen=True)
+class Modulated:
+    """The covariance f Q f, where each member has its own `factor` f (members, state)."""
+
+    covariance: Covariance
+    factor: Tensor
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.factor * self.covariance(self.factor * states)
+
+    def sample(self, normal: Normal) -> Tensor:
+        return self.factor * self.covariance.sample(normal)
+
+    def variance(self) -> Tensor:
+        return self.factor**2 * self.covariance.variance()
+
+
+def modulated(covariance: Covariance, moments: Tensor) -> Covariance | Modulated:
+    """Return the covariance of each member's noise, given its `Prior.moments`."""
+    return covariance if moments.shape[1] == 1 else Modulated(covariance, moments[:, 1])
 
 
 def observed_through(

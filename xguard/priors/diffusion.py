@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from xguard.nn.denoisers import JOINT_NOISE, WindowDenoiser
-from xguard.nn.network import Architecture
+from xguard.nn.network import USUAL_WINDOW, Architecture
 from xguard.priors.base import ABSENT, PRIORS
 from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.learned import LearnedPrior, Objective, normal_like
 from xguard.priors.sampler import NoiseSchedule
 from xguard.priors.storage import Header
+from xguard.priors.transport_step import Regime
 
 NOISE_LEVELS = (4.0, 2.3, 1.4, 0.9, 0.55, 0.33, 0.19, 0.1, 0.05, 0.025)
 DECISIVE_NOISE = (0.01, 0.15)  # A guided window settles on its history between these noise levels.
@@ -33,21 +34,26 @@ class DiffusionPrior(LearnedPrior):
     kind = "diffusion"
     networks = MappingProxyType({"mean": 0.7, "residual": 0.15, "joint": 0.15})
     optional_levels = NOISE_LEVELS
+    joint: WindowDenoiser | None
 
     def __init__(
-        self, base: GaussianPrior, architecture: Architecture, coarse_shape: Sequence[int]
+        self,
+        base: GaussianPrior,
+        architecture: Architecture,
+        coarse_shape: Sequence[int],
+        regime: Regime | None = None,
     ) -> None:
-        super().__init__(base, architecture, coarse_shape)
+        super().__init__(base, architecture, coarse_shape, regime)
         self.levels: tuple[float, ...] = ()
-        self.window = window = architecture.window
-        # It runs once for each noise level, so it is the one that must be small.
-        self.residual = self._denoiser(2, min(architecture.width, 16))
-        joint = self._network(2 * window, window, 2 * window, architecture.width)
-        self.joint = WindowDenoiser(joint, base.geometry.variables, window)
+        self.window = window = architecture.window or USUAL_WINDOW
+        self.residual, self.joint = self._denoiser(2), None
+        if architecture.window:
+            joint = self._network(2 * window, window, 2 * window)
+            self.joint = WindowDenoiser(joint, base.geometry.variables, window)
 
     @classmethod
     def on_base(cls, base: GaussianPrior, **design: Any) -> Self:
-        return cls(base, design["architecture"], design["coarse_shape"])
+        return cls(base, design["architecture"], design["coarse_shape"], design["regime"])
 
     def header(self) -> Header:
         return super().header() | {"levels": self.levels}
@@ -72,23 +78,25 @@ class DiffusionPrior(LearnedPrior):
         return torch.stack([history[:, -1], mean], 1)
 
     def denoise(self, noisy: Tensor, sigma: Tensor, phase: Tensor) -> Tensor:
+        assert self.joint is not None
         return self.joint(noisy, sigma, phase)[0]
 
     def require_window_denoiser(self) -> None:
         # Untrained, it knows nothing of space, and would fill the grid with white noise.
-        if not self.joint.network.layers.trained:
+        if not (self.joint and self.joint.network.layers.trained):
             raise ValueError(
                 "This method needs the model's joint network, which was not trained or gained "
-                "nothing on held-out data. Use the default method, or fit with more steps for it, "
-                "as in steps={'mean': 5000, 'joint': 20000}."
+                "nothing on held-out data. Use the default method, or fit with "
+                "architecture=xguard.Architecture(window=5), or with steps for it, as in "
+                "steps={'mean': 5000, 'joint': 20000}."
             )
 
     def objectives(self) -> dict[str, Objective]:
-        measure = partial(self.joint.measure, active=self.geometry.active)
-        return {
-            "residual": Objective(self.residual, self._residual_errors, self.order + 1),
-            "joint": Objective(self.joint, self._joint_errors, self.window, 2, measure),
-        }
+        objectives = {"residual": Objective(self.residual, self._residual_errors, self.order + 1)}
+        if self.joint:
+            measure = partial(self.joint.measure, active=self.geometry.active)
+            objectives["joint"] = Objective(self.joint, self._joint_errors, self.window, 2, measure)
+        return objectives
 
     def _residual_errors(self, windows: Tensor, phase: Tensor, rng: np.random.Generator) -> Tensor:
         sigma = _log_uniform(rng, 0.7 * NOISE_LEVELS[-1], 1.5 * NOISE_LEVELS[0], (len(windows), 1))
@@ -100,6 +108,7 @@ class DiffusionPrior(LearnedPrior):
         Each window meets its noise with both signs. What no denoiser can remove then mostly cancels
         from the gradient, where it would drown the small errors that add up in a forecast.
         """
+        assert self.joint is not None
         levels = torch.from_numpy(window_levels(rng, *windows.shape[:2])).to(windows)
         present = (levels < ABSENT)[..., None]
         noise = levels[..., None] * normal_like(windows, rng, windows.shape)

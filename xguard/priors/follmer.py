@@ -19,6 +19,7 @@ from xguard.priors.interpolant import DEFAULT_STEPS, Diffusion, Interpolant
 from xguard.priors.learned import LearnedPrior, Objective
 from xguard.priors.sampler import NoiseSchedule
 from xguard.priors.storage import Header
+from xguard.priors.transport_step import Regime
 
 NEAR_AN_END = 1e-3  # Training keeps the interpolant's time s this far from 0 and 1.
 
@@ -40,15 +41,16 @@ class InterpolantPrior(LearnedPrior):
         architecture: Architecture,
         coarse_shape: Sequence[int],
         interpolant: Interpolant,
+        regime: Regime | None = None,
     ) -> None:
-        super().__init__(base, architecture, coarse_shape)
+        super().__init__(base, architecture, coarse_shape, regime)
         self.interpolant, self.learned = interpolant, False
-        self.residual = self._denoiser(self.order + 1, architecture.width)
+        self.residual = self._denoiser(self.order + 1)
         self.follow()
 
     @classmethod
     def on_base(cls, base: GaussianPrior, **design: Any) -> Self:
-        return cls(base, design["architecture"], design["coarse_shape"], design["interpolant"])
+        return cls(base, **design)
 
     def header(self) -> Header:
         return super().header() | {"interpolant": self.interpolant.terms, "learned": self.learned}

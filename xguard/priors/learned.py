@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -15,10 +15,11 @@ from xguard.nn.network import Architecture
 from xguard.nn.spectral import SpectralTruncation
 from xguard.priors.autoregression import shifted
 from xguard.priors.base import Conditioner, NoiseBelief, Prior
-from xguard.priors.covariance import Covariance, Normal
+from xguard.priors.covariance import Covariance, Normal, modulated
 from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.sampler import NoiseSchedule, reverse_diffusion, stochasticity
 from xguard.priors.storage import Header, section
+from xguard.priors.transport_step import WHOLE, Regime, Region, TransportStep
 
 # The linear dynamics stand in fully for a mean that leaves this share of their one-step RMSE.
 AS_GOOD_AS_LINEAR = 0.5
@@ -98,6 +99,7 @@ class LearnedPrior(BuiltOnGaussian):
     """
 
     residual: ResidualDenoiser
+    stored_architecture: Header | None = None
     # Each pair is a `stochasticity`, and the variance scale that gives draws the size of Q there.
     residual_scales: Sequence[Sequence[float]] = ()
 
@@ -105,19 +107,40 @@ class LearnedPrior(BuiltOnGaussian):
     """Noise levels that calibration may leave out, where the denoiser gains nothing."""
 
     def __init__(
-        self, base: GaussianPrior, architecture: Architecture, coarse_shape: Sequence[int]
+        self,
+        base: GaussianPrior,
+        architecture: Architecture,
+        coarse_shape: Sequence[int],
+        regime: Regime | None = None,
     ) -> None:
+        """A map with a `regime` gets a `TransportStep`, and a line a plain correction."""
         super().__init__(base)
         self.architecture, self.network_cells = architecture, base.geometry.cells
         self.truncation = SpectralTruncation(base.geometry.shape, coarse_shape)
+        self.regime = regime
         self.extremes: Tensor = nn.Buffer(torch.empty(0), persistent=False)
         self.surroundings: Tensor = nn.Buffer(torch.empty(0), persistent=False)
-        self.correction = MeanCorrection(self._network(self.order, 1, 0, architecture.width))
+        self.correction: MeanCorrection | TransportStep
+        if regime is None:
+            self.correction = MeanCorrection(self._network(self.order, 1, 0))
+        else:
+            # The base's order is kept, so that the prior can fall back on it.
+            self.order = max(self.order, regime.order(base))
+            inputs, outputs, maps = regime.channels(regime.order(base))
+            network = self._network(inputs, outputs, 0, maps=maps, placed=not regime.carried)
+            self.correction = TransportStep(base, regime, network)
 
     def header(self) -> Header:
         sizes = {"architecture": self.architecture.header(), "coarse_shape": self.truncation.coarse}
-        optional = {"stretches": self.residual_scales, "extremes": self.extremes.tolist()}
-        return super().header() | sizes | {key: value for key, value in optional.items() if value}
+        optional: Header = {"stretches": self.residual_scales, "extremes": self.extremes.tolist()}
+        if isinstance(step := self.correction, TransportStep):
+            optional |= {
+                "regime": asdict(step.regime),
+                "weights": [step.weight, step.spread_weight],
+            }
+        header = super().header() | sizes | {key: value for key, value in optional.items() if value}
+        # An earlier file keeps its own words, since its hash names it in restarts and stores.
+        return header | {"architecture": self.stored_architecture or header["architecture"]}
 
     @classmethod
     def restore(
@@ -125,14 +148,35 @@ class LearnedPrior(BuiltOnGaussian):
     ) -> Self:
         prior: Any = cls.on_base(
             GaussianPrior.restore(header, section(tensors, "base")),
-            architecture=Architecture(**header["architecture"]),
+            architecture=Architecture.from_header(header["architecture"], cls.kind),
             coarse_shape=header["coarse_shape"],
+            regime=Regime(**header["regime"]) if "regime" in header else None,
             **design,
         )
         prior.residual_scales = header.get("stretches", ())
+        prior.stored_architecture = header["architecture"]
+        if "weights" in header:
+            prior.correction.weight, prior.correction.spread_weight = header["weights"]
         if "extremes" in header:
             prior.fade_beyond(torch.tensor(header["extremes"]))
         return prior._loaded(tensors)
+
+    @property
+    def intermittent(self) -> bool:
+        """Whether its frames are a Gaussian's, cut off at a lower bound."""
+        step = self.correction
+        return isinstance(step, TransportStep) and step.regime.intermittent and step.weight > 0
+
+    def floor(self, phase: Tensor) -> Tensor | None:
+        if not (self.intermittent and isinstance(self.correction, TransportStep)):
+            return None
+        fields = self.correction.fields
+        mean, scale = fields.climate(phase[:1])
+        return fields.anomalies(torch.zeros_like(mean), mean, scale)[:, 0]
+
+    def lasting_error(self, phase: Tensor, normal: Normal) -> Tensor | None:
+        # Its noise was scored on whole forecasts, and so already holds the errors that last.
+        return None if self.intermittent else super().lasting_error(phase, normal)
 
     @abstractmethod
     def objectives(self) -> dict[str, Objective]:
@@ -149,26 +193,31 @@ class LearnedPrior(BuiltOnGaussian):
     @property
     def noise_belief(self) -> NoiseBelief | None:  # type: ignore[override]
         """Without a denoiser, a noisy system is filtered as its base is."""
-        return self.base.noise_belief if self.linearity == 1 and not self.schedule else None
+        noisy = self.linearity == 1 or self.intermittent
+        return self.base.noise_belief if noisy and not self.schedule else None
 
     @property
     def tolerates_tf32(self) -> bool:
         return self.error_left > 100 * TF32_ROUNDING
 
-    def _network(self, inputs: int, outputs: int, conditions: int, width: int) -> StateNetwork:
+    def _network(
+        self, inputs: int, outputs: int, conditions: int, *, placed: bool = True, **options: Any
+    ) -> StateNetwork:
+        """Make a network. Unless it is `placed`, it knows neither the place nor the season."""
         return StateNetwork(
             self.geometry,
             self.truncation,
-            _position(self.base),
-            self.climatology.season,
-            replace(self.architecture, width=width),
+            _position(self.base) if placed else torch.empty(0, *self.geometry.shape),
+            self.climatology.season if placed else _no_season,
+            self.architecture,
             inputs=inputs,
             outputs=outputs,
             conditions=conditions,
+            **options,
         )
 
-    def _denoiser(self, context: int, width: int) -> ResidualDenoiser:
-        denoiser = ResidualDenoiser(self._network(1 + context, 1, 3, width))
+    def _denoiser(self, context: int) -> ResidualDenoiser:
+        denoiser = ResidualDenoiser(self._network(1 + context, 1, 3, denoiser=True))
         denoiser.network.layers.start_nonlinear(self.geometry.variables)
         return denoiser
 
@@ -189,7 +238,23 @@ class LearnedPrior(BuiltOnGaussian):
         """Return the frames (batch, k, state) that the residual's denoiser is given."""
 
     def mean(self, history: Tensor, phase: Tensor) -> Tensor:
-        linear = self.base.dynamics(history)
+        return self.moments(history, phase)[:, 0]
+
+    def moments(self, history: Tensor, phase: Tensor, region: Region = WHOLE) -> Tensor:
+        step, linear = self.correction, self.linear(history)
+        if not isinstance(step, TransportStep):
+            return self._faded(history, linear, phase)[:, None]
+        if not (step.weight or step.spread_weight):
+            return linear[:, None]
+        moments = step(history[:, -step.regime.order(self.base) :], linear, phase, region)
+        return moments if step.spread_weight else moments[:, :1]
+
+    def gaussian_draw(self, history: Tensor, phase: Tensor, normal: Normal) -> Tensor:
+        """Draw the next frame without the denoiser."""
+        moments = self.moments(history, phase)
+        return moments[:, 0] + modulated(self.covariance, moments).sample(normal)
+
+    def _faded(self, history: Tensor, linear: Tensor, phase: Tensor) -> Tensor:
         mean = self.correction(history, linear, phase)
         if not len(self.extremes):
             return mean
@@ -215,22 +280,28 @@ class LearnedPrior(BuiltOnGaussian):
     def draw(
         self, history: Tensor, phase: Tensor, normal: Normal, conditioner: Conditioner | None = None
     ) -> Tensor:
-        mean = self.mean(history, phase)
-        context = self.context(history, mean)
+        moments = self.moments(history, phase)
+        mean, factor = moments[:, 0], moments[:, 1:].prod(1)
+        context, covariance = self.context(history, mean), modulated(self.covariance, moments)
 
         def denoise(noisy: Tensor, level: float) -> Tensor:
             angle = mean.new_full((1, 1), math.atan(level))
-            return self.residual(noisy * angle.cos(), angle, context, self.deviation, phase)
+            standard = noisy * angle.cos() / factor
+            return factor * self.residual(standard, angle, context, self.deviation, phase)
 
         return reverse_diffusion(
-            self.schedule, mean, self.covariance, denoise, normal, conditioner, self.residual_scale
+            self.schedule, mean, covariance, denoise, normal, conditioner, self.residual_scale
         )
 
     def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
-        history = self.base.start(phase, normal)
-        for _ in range(min(self.base.memory, SPIN_UP)):
-            history = shifted(history, self.mean(history, phase) + self.covariance.sample(normal))
-        return self.base.ending_in(history, last)
+        def lengthened(history: Tensor) -> Tensor:
+            return torch.cat([history[:, :1]] * (self.order - history.shape[1]) + [history], 1)
+
+        history = lengthened(self.base.start(phase, normal))
+        whole = last is not None and bool(last.isfinite().all())
+        for _ in range(0 if whole else min(self.base.memory, SPIN_UP)):
+            history = shifted(history, self.gaussian_draw(history, phase, normal))
+        return lengthened(self.base.ending_in(history[:, -self.base.order :], last))
 
     def denoising_errors(
         self,
@@ -246,14 +317,23 @@ class LearnedPrior(BuiltOnGaussian):
         """
         batch = len(windows)
         with torch.no_grad():
-            mean = self.mean(windows[:, :-1], phase)
-        residual = (windows[:, -1] - mean) * shrink
+            moments = self.moments(windows[:, :-1], phase)
+        mean, residual = moments[:, 0], standardised(windows[:, -1], moments) * shrink
         angle = torch.from_numpy(np.arctan(sigma) * np.ones((batch, 1))).to(windows)
         noise = self.covariance.sample(lambda count: normal_like(windows, rng, (batch, count)))
         noisy = angle.cos() * residual + angle.sin() * noise
         context = self.context(windows[:, :-1], mean)
         estimate = self.residual(noisy, angle, context, self.deviation, phase)
         return ((estimate - residual) / (angle.sin() * self.deviation))[:, None]
+
+
+def standardised(frames: Tensor, moments: Tensor) -> Tensor:
+    """Return the residuals of `frames` from their `Prior.moments`, which have the covariance Q."""
+    return (frames - moments[:, 0]) / moments[:, 1:].prod(1)
+
+
+def _no_season(phase: Tensor) -> Tensor:
+    return phase[:, :0].float()
 
 
 def normal_like(like: Tensor, rng: np.random.Generator, shape: Sequence[int]) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from xguard.priors.base import Conditioner
-from xguard.priors.covariance import Covariance, Normal
+from xguard.priors.covariance import Covariance, Modulated, Normal
 
 # A moment-matching correction fades out beyond this many standard deviations of the draw.
 LARGEST_CORRECTION = 3.0
@@ -36,7 +36,7 @@ def stochasticity(schedule: NoiseSchedule) -> float:
 def reverse_diffusion(
     schedule: NoiseSchedule,
     mean: Tensor,
-    covariance: Covariance,
+    covariance: Covariance | Modulated,
     denoise: Denoise,
     normal: Normal,
     conditioner: Conditioner | None = None,
@@ -107,7 +107,11 @@ def _is_ancestral(schedule: NoiseSchedule) -> bool:
 
 
 def _with_covariance(
-    denoise: Denoise, noisy: Tensor, level: float, covariance: Covariance, residual_scale: float
+    denoise: Denoise,
+    noisy: Tensor,
+    level: float,
+    covariance: Covariance | Modulated,
+    residual_scale: float,
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """Return D, and the product with the covariance of the scaled residual given y.
 

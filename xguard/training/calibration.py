@@ -14,11 +14,12 @@ from xguard.priors.base import Prior
 from xguard.priors.covariance import Covariance
 from xguard.priors.frames import MEMORY_LIMIT, Frames, pieces
 from xguard.priors.gaussian import GaussianPrior
-from xguard.priors.learned import BuiltOnGaussian, LearnedPrior
+from xguard.priors.learned import BuiltOnGaussian, LearnedPrior, normal_like, standardised
 from xguard.priors.sampler import stochasticity
 from xguard.priors.tapering import fit_covariance
+from xguard.priors.transport_step import TransportStep
 from xguard.training.data import TrainingData, evenly_spaced
-from xguard.training.losses import rollout_errors
+from xguard.training.losses import spread_misfit
 
 LONGEST_LEAD = 100
 # Beyond this share of the climate's standard deviation, errors begin to saturate.
@@ -28,7 +29,7 @@ SCALE_CELLS = 2**18  # The variance scale is measured on draws with this many ce
 EXTREME_FRAMES = 0.03  # This share of the record's frames counts as extreme.
 LEAST_EXTREME = 3.0  # Nothing within this many standard deviations does.
 WEIGHTS = (1.0, 0.75, 0.5, 0.25, 0.0)
-JUDGED_LEADS = 16
+JUDGED_LEADS, JUDGED_BATCHES = 16, 8
 # A denoiser must get below this share of the Gaussian's RMSE. Smaller gains are mostly a shift of
 # the mean, which drifts.
 USEFUL_DENOISER = 0.98
@@ -56,27 +57,37 @@ def measure_scales(prior: LearnedPrior, data: TrainingData) -> None:
     if prior.base.homogeneous:
         pooled = _rms_by_variable(prior, [prior.deviation[None]])
         prior.correction.error = _everywhere(prior, pooled)
+    if isinstance(step := prior.correction, TransportStep):
+        step.fields.pace = data.pace
+        batches = data.sweep(frames, 1, len(frames))
+        sizes = [step.fields(*batch).abs().amax((0, 1, 3, 4)) for batch in batches]
+        step.largest = torch.stack(sizes).amax(0).clamp_min(LEAST_EXTREME)[:, None, None]
 
 
-def weigh_correction(prior: LearnedPrior, data: TrainingData) -> float:
+def weigh_correction(prior: LearnedPrior, data: TrainingData, relative_error: float = 0) -> float:
     """Scale the mean's correction by the weight that gives the best held-out forecasts.
 
     A network that gains at one step can drift over many, and an analysis does so wherever
-    observations are sparse. Each doubling of the lead counts alike.
+    observations are sparse. Each doubling of the lead counts alike. `relative_error` is the mean's
+    held-out RMSE over the base's.
     """
-    frames, order, full = data.held_out, prior.order, prior.correction.error
+    frames, order = data.held_out, prior.order
     leads = [k for k in range(1, JUDGED_LEADS + 1) if len(frames.ends(order + k)) >= 8] or [1]
     last, best = prior.correction.network.layers.last, (math.inf, 0.0)
     trained = deepcopy(last.state_dict())
 
     def apply(weight: float) -> None:
-        last.load_state_dict({name: weight * values for name, values in trained.items()})
+        if isinstance(prior.correction, TransportStep):
+            prior.correction.weight = weight
+        else:
+            last.load_state_dict({name: weight * values for name, values in trained.items()})
 
-    for weight in WEIGHTS:
+    for weight in WEIGHTS if relative_error < 1 else ():
         apply(weight)
-        batches = data.sweep(frames, order + leads[-1], 12 * data.batch)
+        batches = data.sweep(frames, order + leads[-1], JUDGED_BATCHES * data.batch)
+        rng = np.random.default_rng(0)
         errors_by_lead = torch.cat(
-            [rollout_errors(prior, *batch, data.pace) * full for batch in batches]
+            [_paired_errors(prior, *batch, data.pace, relative_error, rng) for batch in batches]
         )
         errors = (
             _rms_by_variable(prior, [errors_by_lead[:, k - 1]]).log().mean() / k for k in leads
@@ -86,12 +97,55 @@ def weigh_correction(prior: LearnedPrior, data: TrainingData) -> float:
             break
         best = score, weight
     apply(best[1])
+    if isinstance(step := prior.correction, TransportStep):
+        step.spread_weight = _spread_weight(prior, data) if best[1] else 0.0
     return best[1]
+
+
+def _paired_errors(
+    prior: LearnedPrior,
+    windows: Tensor,
+    phase: Tensor,
+    pace: Tensor,
+    size: float,
+    rng: np.random.Generator,
+) -> Tensor:
+    """Return the errors of the mean of two members, which get this `size` of opposite noise.
+
+    A run without noise keeps detail that an ensemble's mean loses, and so would favour a weaker
+    correction.
+    """
+    history, errors = windows[:, : prior.order].repeat(2, 1, 1), []
+
+    def normal(count: int) -> Tensor:
+        return normal_like(windows, rng, (len(windows), count))
+
+    for ahead in range(prior.order - windows.shape[1], 0):
+        mean = prior.mean(history, (phase + (ahead + 1) * pace).repeat(2, 1))
+        noise = prior.covariance.sample(normal)
+        history = shifted(history, mean + size * torch.cat([noise, -noise]))
+        errors.append(mean.unflatten(0, (2, -1)).mean(0) - windows[:, ahead])
+    return torch.stack(errors, 1)
+
+
+def _spread_weight(prior: LearnedPrior, data: TrainingData) -> float:
+    """Choose the power of the spread's factor that makes held-out errors most likely."""
+    batches = data.sweep(data.held_out, prior.order + 1, 24 * data.batch)
+    pairs = [(w[:, -1], prior.moments(w[:, :-1], phase)) for w, phase in batches]
+    truth, moments = map(torch.cat, zip(*pairs, strict=True))
+    errors = (truth - moments[:, 0]) / prior.correction.error
+    counted, variables = prior.geometry.active.flatten().expand_as(errors), prior.geometry.variables
+
+    def misfit(weight: float) -> float:
+        return float(spread_misfit(errors, moments[:, 1] ** weight, counted.float(), variables))
+
+    best = min(WEIGHTS, key=misfit)
+    return best if misfit(best) < misfit(0) - USEFUL_GAIN else 0.0
 
 
 def _residuals(prior: Prior, data: TrainingData, frames: Frames, most: int) -> Iterable[Tensor]:
     for windows, phase in data.sweep(frames, prior.order + 1, most):
-        yield windows[:, -1] - prior.mean(windows[:, :-1], phase)
+        yield standardised(windows[:, -1], prior.moments(windows[:, :-1], phase))
 
 
 def fit_residual_covariance(prior: BuiltOnGaussian, data: TrainingData) -> Tensor:
@@ -129,8 +183,8 @@ def fit_loss(codec: Codec, base: GaussianPrior, data: TrainingData) -> Covarianc
 
 
 def limit_correction(prior: LearnedPrior, data: TrainingData) -> None:
-    """Have a noisy system's mean fall back on the linear one among the record's rare extremes."""
-    if prior.linearity == 1:
+    """Have the mean of a noisy line fall back on the linear one among its rare extremes."""
+    if prior.linearity == 1 and not prior.regime:
         fields = (
             part.unflatten(1, prior.geometry.active.shape)
             for part in pieces(data.training().values)
@@ -170,7 +224,8 @@ def _residual_scale(prior: LearnedPrior, data: TrainingData) -> float:
         def normal(count: int, rows: int = len(windows)) -> Tensor:
             return torch.randn(rows, count, generator=rng).to(data.device)
 
-        drawn = prior.draw(windows[:, :-1], phase, normal) - prior.mean(windows[:, :-1], phase)
+        history = windows[:, :-1]
+        drawn = standardised(prior.draw(history, phase, normal), prior.moments(history, phase))
         squares.append((drawn / prior.deviation)[:, active].square().mean(1))
     sizes = torch.cat(squares)
     size, uncertainty = float(sizes.mean()), 2 * float(sizes.std()) / math.sqrt(len(sizes))
@@ -220,13 +275,14 @@ def _spread_factor(prior: LearnedPrior, data: TrainingData) -> Tensor:
     first = ends - max(leads, default=1)
     control = noisy = frames.windows(first, order).to(data.device)
     totals = torch.zeros(2, prior.geometry.variables, device=data.device)
+
+    def normal(count: int) -> Tensor:
+        return torch.randn(len(ends), count, generator=rng).to(data.device)
+
     for lead in leads:
         phase = frames.phase[first + lead].to(data.device)
         control = shifted(control, prior.mean(control, phase))
-        noise = prior.covariance.sample(
-            lambda count: torch.randn(len(ends), count, generator=rng).to(data.device)
-        )
-        noisy = shifted(noisy, prior.mean(noisy, phase) + noise)
+        noisy = shifted(noisy, prior.gaussian_draw(noisy, phase, normal))
         error = control[:, -1] - frames.values[first + lead].to(data.device)
         if not float(_rms_by_variable(prior, [error]).max()) < SMALL_ERROR:
             break

@@ -25,11 +25,10 @@ Batch = tuple[Tensor, Tensor]
 """Windows (batch, length, state), and the phase of their last frame."""
 
 
-def split(record: Record) -> tuple[list[int], list[int]]:
-    """Divide the blocks into training ones, and held-out ones spread through the record."""
-    count = len(record.block_lengths)
-    held = list(range(min(HELD_OUT_EVERY, count) // 2, count, HELD_OUT_EVERY))
-    return sorted(set(range(count)) - set(held)), held
+def split(blocks: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Divide `blocks` into training ones, and held-out ones that are spread through the list."""
+    held = blocks[min(HELD_OUT_EVERY, len(blocks)) // 2 :: HELD_OUT_EVERY]
+    return sorted(set(blocks) - set(held)), sorted(held)
 
 
 def complete_anomalies(record: Record, base: Prior) -> Frames:
@@ -58,13 +57,17 @@ class TrainingData:
         self.record, self.device, self.batch = record, device, batch
         # These copies stay on the CPU.
         self.climatology, self.geometry = deepcopy(base.climatology), deepcopy(base.geometry)
-        self.blocks, held = split(record)
         self._filler: GapFiller | PatternKriging | None = None
         self._loaded: tuple[list[int], Frames] | None = None
         self._turn = -1
         self._ends: dict[int, Tensor] = {}
+        self.divide(range(len(record.block_lengths)))
+
+    def divide(self, blocks: Sequence[int]) -> None:
+        """Hold out blocks that are spread through this order of them all."""
+        (self.blocks, held), self._turn = split(blocks), -1
         self.training()
-        self.held_out = self.read(affordable(record, held))
+        self.held_out = self.read(affordable(self.record, held))
 
     def read(self, blocks: Sequence[int]) -> Frames:
         """Read these blocks as standardised anomalies, with their holes filled."""

@@ -3,6 +3,8 @@
 A denoiser's loss defines its prior, and so is in that prior's file.
 """
 
+from abc import ABC, abstractmethod
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,7 +12,8 @@ from torch import Tensor
 from xguard.nn.autoencoder import Codec
 from xguard.nn.spectral import GaussianSmoother
 from xguard.priors.autoregression import shifted
-from xguard.priors.learned import LearnedPrior, normal_like
+from xguard.priors.learned import LearnedPrior, Objective, normal_like
+from xguard.priors.transport_step import WHOLE, Region
 from xguard.training.data import TrainingData
 
 # The least input noise is this multiple of the mean's own RMSE. More costs precision.
@@ -22,8 +25,12 @@ LARGEST_INPUT_NOISE = 0.2  # This is the noise of a rough start, in the same uni
 PRECISE = 0.1
 # Above this share of the linear forecast's RMSE, the network is only a small correction.
 NOISY = 0.5
-ROLLOUT = 3  # A short, noisy record trains on forecasts of this many steps.
+# A noisy record trains on forecasts of this many steps. A long one first spends the second figure's
+# share of the budget on single steps, which are cheaper.
+ROLLOUT, SINGLE_STEPS = 3, 0.7
 SHORT_RECORD = 2**13  # A record with fewer frames than this is short.
+SPREAD_SHARE = 0.25  # The spread's loss has this weight beside the mean's.
+CROP, GPU_CROPS = 96, 2  # A crop has this side, or that multiple of it on a GPU.
 CODE_NOISE = 0.05  # Codes are perturbed by this share of their standard deviation.
 
 
@@ -34,60 +41,169 @@ def masked(errors: Tensor, weights: Tensor | None) -> Tensor:
     return errors * weights.repeat(1, 2, 1)[:, -errors.shape[1] :]
 
 
-def mean_error(
-    prior: LearnedPrior, windows: Tensor, phase: Tensor, rng: np.random.Generator
-) -> Tensor:
-    """Return the one-step errors of the mean, on which it is validated."""
-    error = prior.mean(windows[:, :-1], phase) - windows[:, -1]
-    return (error / prior.correction.error)[:, None]
+def mean_squares(errors: Tensor, variables: int) -> Tensor:
+    """Average the squares of `errors` (batch, frames, state), to (batch, variables)."""
+    return errors.unflatten(-1, (variables, -1)).square().mean((1, 3))
 
 
-def rollout_errors(prior: LearnedPrior, windows: Tensor, phase: Tensor, pace: Tensor) -> Tensor:
-    """Return the errors of the mean forecast from the first frames of `windows` to the others."""
-    history, errors_by_lead = windows[:, : prior.order], []
+def log_error(squares: Tensor) -> Tensor:
+    """The log keeps gradients alive at high precision, and weighs variables alike."""
+    return (squares.mean(0) + 1e-14).log().mean()
+
+
+def _rollout(
+    prior: LearnedPrior, windows: Tensor, phase: Tensor, pace: Tensor, region: Region
+) -> tuple[Tensor, Tensor]:
+    """Forecast the mean from the start of `windows`, and return its errors and first moments."""
+    history, moments = windows[:, : prior.order], []
     for ahead in range(prior.order - windows.shape[1], 0):
-        history = shifted(history, prior.mean(history, phase + (ahead + 1) * pace))
-        errors_by_lead.append(history[:, -1] - windows[:, ahead])
-    return torch.stack(errors_by_lead, 1) / prior.correction.error
+        moments.append(prior.moments(history, phase + (ahead + 1) * pace, region))
+        history = shifted(history, moments[-1][:, 0])
+    errors = torch.stack([own[:, 0] for own in moments], 1) - windows[:, prior.order :]
+    return errors / prior.correction.error, moments[0]
 
 
-class MeanTraining:
-    """What the mean minimises, which depends on how predictable the record turns out to be.
+def random_region(data: TrainingData, rng: np.random.Generator, side: int | None = None) -> Region:
+    """Choose a crop of a large map, so that a training step costs the same on any grid."""
+    side = (side or CROP) * (1 if data.device.type == "cpu" else GPU_CROPS)
+    firsts = (int(rng.integers(max(1, size - side + 1))) for size in data.geometry.shape)
+    rows, columns = (
+        slice(first, first + side) if size > 1.2 * side else slice(None)
+        for first, size in zip(firsts, data.geometry.shape, strict=True)
+    )
+    return rows, columns
 
-    `rmse` is the mean's recent error over the linear forecast's. A noisy record tempts the network
+
+class Loss(ABC):
+    """What a network minimises, on a `batch` of windows, and how it is validated.
+
+    `rmse` is the mean's recent error over the linear forecast's, and `used` the share of the budget
+    that is spent. `seen` weighs the frames of a record with holes.
+    """
+
+    batch: int
+    held_out_length: int
+    validate_every = 25  # It is validated after this many steps, and later less often.
+    largest_decay = 0.0  # A noisy record gets at most this weight decay.
+
+    @abstractmethod
+    def length(self, rmse: float, used: float) -> int:
+        """Return the length of the windows that a call takes."""
+
+    @abstractmethod
+    def __call__(
+        self,
+        windows: Tensor,
+        phase: Tensor,
+        rmse: float,
+        rng: np.random.Generator,
+        seen: Tensor | None,
+    ) -> tuple[Tensor, float | Tensor]:
+        """Return the loss, and the `rmse` of this batch."""
+
+    @abstractmethod
+    def held_out(
+        self, windows: Tensor, phase: Tensor, rng: np.random.Generator, seen: Tensor | None
+    ) -> Tensor:
+        """Return a positive error for each window and variable."""
+
+
+class ObjectiveLoss(Loss):
+    """The log of the squared errors that an `Objective` gives."""
+
+    def __init__(self, objective: Objective, data: TrainingData) -> None:
+        self.errors, self.variables = objective.errors, data.geometry.variables
+        self.batch, self.held_out_length = data.batch // objective.copies, objective.length
+
+    def length(self, rmse: float, used: float) -> int:
+        return self.held_out_length
+
+    def __call__(
+        self,
+        windows: Tensor,
+        phase: Tensor,
+        rmse: float,
+        rng: np.random.Generator,
+        seen: Tensor | None,
+    ) -> tuple[Tensor, float]:
+        return log_error(self.held_out(windows, phase, rng, seen)), rmse
+
+    def held_out(
+        self, windows: Tensor, phase: Tensor, rng: np.random.Generator, seen: Tensor | None
+    ) -> Tensor:
+        return mean_squares(masked(self.errors(windows, phase, rng), seen), self.variables)
+
+
+class SquaredErrors(Loss):
+    """The log of the squared error, with terms that depend on how predictable the record is.
+
+    A noisy record tempts the network
     to learn its weather by heart, which forecasts of several steps expose. In a predictable one,
     small errors decide the forecast.
     """
 
+    largest_decay = 0.3
+
     def __init__(self, prior: LearnedPrior, data: TrainingData) -> None:
-        self.prior, self.pace = prior, data.pace
+        self.prior, self.data, self.pace = prior, data, data.pace
+        self.batch, self.held_out_length = data.batch, prior.order + 1
+        geometry = prior.geometry
+        self.validate_every *= 4 if prior.regime else 1
+        areas = geometry.areas() if prior.regime else torch.ones_like(geometry.points[:, 0])
+        self.area = areas.sqrt().repeat(geometry.variables)
         self.error, self.active = prior.correction.error, prior.geometry.active.flatten()
         self.smoothers = [
             GaussianSmoother(prior.geometry, prior.truncation, width) for width in (0.5, 1, 2, 4)
         ]
         runs = (len(data.training().ends(prior.order + leads)) for leads in (ROLLOUT, 1))
         short = sum(data.record.block_lengths) < SHORT_RECORD
-        self.rollout = ROLLOUT if short and 2 * next(runs) >= next(runs) else 1
+        self.rollout = ROLLOUT if 2 * next(runs) >= next(runs) else 1
+        self.single_steps = 0 if short else SINGLE_STEPS
 
-    def length(self, rmse: float) -> int:
-        """Return the length of the windows that `errors` takes."""
-        return self.prior.order + (self.rollout if rmse > NOISY else 1)
+    def length(self, rmse: float, used: float) -> int:
+        return self.prior.order + (
+            self.rollout if rmse > NOISY and used >= self.single_steps else 1
+        )
 
-    def errors(
+    def held_out(
+        self, windows: Tensor, phase: Tensor, rng: np.random.Generator, seen: Tensor | None
+    ) -> Tensor:
+        errors = self.area * _rollout(self.prior, windows, phase, self.pace, WHOLE)[0]
+        return mean_squares(masked(errors, seen), self.prior.geometry.variables)
+
+    def __call__(
         self,
         windows: Tensor,
         phase: Tensor,
         rmse: float,
         rng: np.random.Generator,
-        seen: Tensor | None = None,
-    ) -> list[Tensor]:
-        """Return the one-step errors, then others to minimise too. Odd rows get no input noise."""
-        weights, order = torch.ones_like(windows[:, :1]), self.prior.order
-        windows[::2, :order], weights[::2] = self._perturbed(windows[::2, :order], rmse, rng)
-        errors = masked(weights * rollout_errors(self.prior, windows, phase, self.pace), seen)
+        seen: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Only the even rows get input noise, so the odd ones show the error of a clean step."""
+        prior, geometry = self.prior, self.prior.geometry
+        weights, order = torch.ones_like(windows[:, :1]), prior.order
+        # The linear forecast that a noisy map leans on already damps what is disturbed.
+        if rmse < NOISY or not prior.regime:
+            windows[::2, :order], weights[::2] = self._perturbed(windows[::2, :order], rmse, rng)
+        region = random_region(self.data, rng) if prior.regime else WHOLE
+        inside = torch.zeros_like(geometry.active, dtype=torch.float32)
+        inside.view(-1, *geometry.shape)[:, *region] = 1
+        area = self.area * (inside / inside.mean().sqrt()).flatten()
+        errors, moments = _rollout(prior, windows, phase, self.pace, region)
+        errors = masked(area * weights * errors, seen)
         # Smoothed errors count too, since those at large scales are the ones that last.
         smoothed = [smoother(errors) for smoother in self.smoothers] if rmse < PRECISE else []
-        return [*errors.split(1, 1), *smoothed]
+        squares = [
+            mean_squares(own, geometry.variables) for own in (*errors.split(1, 1), *smoothed)
+        ]
+        loss = log_error(torch.cat(squares, 1))
+        if moments.shape[1] > 1:
+            counted = masked((area * self.active).expand_as(errors), seen)[1::2, 0]
+            misfit = spread_misfit(
+                errors[1::2, 0].detach(), moments[1::2, 1], counted, geometry.variables
+            )
+            loss = loss + SPREAD_SHARE * misfit
+        return loss, squares[0][1::2].detach().mean().sqrt()
 
     def _perturbed(
         self, history: Tensor, rmse: float, rng: np.random.Generator
@@ -106,6 +222,20 @@ class MeanTraining:
         power = torch.from_numpy(rng.random((len(history), 1, 1))).to(history) * (rmse < PRECISE)
         growth = (LARGEST_INPUT_NOISE / least) ** power
         return history + least * growth * self.active * noise, 1 / growth
+
+
+def spread_misfit(errors: Tensor, factor: Tensor, weights: Tensor, variables: int) -> Tensor:
+    """Return twice the negative log-likelihood of `errors` whose spread follows the `factor`.
+
+    The size of the spread is left free, since Q has that. The errors have had their `weights`
+    applied. All are (batch, state). The last term keeps the factor about one.
+    """
+
+    def mean(values: Tensor) -> Tensor:
+        return values.unflatten(1, (variables, -1)).mean((0, 2))
+
+    level = mean(weights**2 * factor.log()) / mean(weights**2).clamp_min(1e-30)
+    return ((mean((errors / factor) ** 2) + 1e-14).log() + 2 * level + 0.1 * level**2).mean()
 
 
 def reconstruction_error(

@@ -17,10 +17,12 @@ from xguard.priors.frames import Frames, Record, affordable, remaining
 from xguard.priors.gaussian import GaussianPrior, Layout, fit_gaussian
 from xguard.priors.latent import LatentPrior, UserCodec
 from xguard.priors.learned import LearnedPrior, Objective
+from xguard.priors.transport_step import TransportStep
 from xguard.training import calibration
 from xguard.training.data import EncodedRecord, TrainingData, evenly_spaced
-from xguard.training.losses import MeanTraining, mean_error, reconstruction_error
-from xguard.training.settings import TrainingPlan, shares_of
+from xguard.training.losses import SquaredErrors, reconstruction_error
+from xguard.training.scored_rollouts import ScoredRollouts, hold_out_wet_and_dry, regime_of
+from xguard.training.settings import TrainingPlan
 from xguard.training.stages import Progress, Stages
 
 
@@ -70,6 +72,7 @@ def _identity(frames: Frames, layout: Layout, plan: TrainingPlan) -> dict[str, A
         "architecture": plan.architecture.header(),
         "symmetries": [storage.digest({}, asdict(mirror)) for mirror in plan.mirrors],
         "seed": plan.seed,
+        "transport": plan.transport,
     }
     given = {"forcing": frames.drivers, "static": layout.static}
     identity |= {k: storage.digest({}, {k: v}) for k, v in given.items() if v is not None}
@@ -91,11 +94,11 @@ def _base(stages: Stages, name: str, fit: Callable[[], GaussianPrior]) -> Gaussi
 
 
 def _training_data(record: Record, base: GaussianPrior, plan: TrainingPlan) -> TrainingData:
-    points = 2**12 if plan.device.type == "cpu" else 2**17
+    on_map = plan.transport and min(base.geometry.shape) > 1
+    points = (3 * 2**12 if on_map else 2**12) if plan.device.type == "cpu" else 2**17
     batch = min(max(points // base.geometry.cells, 4), 128)
     data = TrainingData(record, base, plan.device, batch, plan.mirrors)
-    joint = "joint" in shares_of(plan.kind, plan.latent)
-    longest = max(base.order + 1, plan.architecture.window * joint)
+    longest = max(base.order + 1, (plan.architecture.window or 0) * ("joint" in plan.shares))
     if not (len(data.held_out.ends(longest)) and len(data.training().ends(longest))):
         raise ValueError(
             f"The record is too short to train networks on: its {sum(record.block_lengths)} "
@@ -120,17 +123,20 @@ def _seeded(seed: int) -> Iterator[None]:
 
 def _trained(base: GaussianPrior, data: TrainingData, stages: Stages) -> LearnedPrior:
     """Train the mean, fit Q to what it leaves, train the denoisers, and calibrate."""
-    plan, shape = stages.plan, sufficient_shape(_probe(data, 16), base.geometry)
-    design = {"architecture": plan.architecture, "interpolant": plan.interpolant}
+    plan, geometry = stages.plan, base.geometry
+    design: dict[str, Any] = {"architecture": plan.architecture, "interpolant": plan.interpolant}
+    if plan.transport and min(geometry.shape) > 1:
+        design |= {"regime": regime_of(base.to(plan.device), data), "coarse_shape": geometry.shape}
+    else:
+        design |= {"regime": None, "coarse_shape": sufficient_shape(_probe(data, 16), geometry)}
     with _seeded(plan.seed):
-        prior = cast(LearnedPrior, PRIORS[plan.kind].on_base(base, coarse_shape=shape, **design))
-    prior.to(plan.device)
+        prior = cast(LearnedPrior, PRIORS[plan.kind].on_base(base.cpu(), **design))
+    calibration.measure_scales(prior.to(plan.device), data)
+    if prior.intermittent:
+        return _trained_intermittent(prior, data, stages)
 
-    calibration.measure_scales(prior, data)
-    mean = Objective(prior.correction, partial(mean_error, prior), base.order + 1)
-    stages.train("mean", mean, data, MeanTraining(prior, data))
-    gained = stages.report["mean"]["relative_error"] < 1
-    weight = calibration.weigh_correction(prior, data) if gained else 0
+    stages.train("mean", prior.correction, SquaredErrors(prior, data), data)
+    weight = calibration.weigh_correction(prior, data, stages.report["mean"]["relative_error"])
     stages.report["mean"]["weight"] = weight
     # If the network adds nothing, the base's covariance holds.
     ratio = (
@@ -141,11 +147,26 @@ def _trained(base: GaussianPrior, data: TrainingData, stages: Stages) -> Learned
 
     objectives = {k: v for k, v in prior.objectives().items() if k in stages.shares}
     for name, objective in objectives.items():
-        stages.train(name, objective, data)
+        stages.train_objective(name, objective, data)
     if weight:
         calibration.limit_correction(prior, data)
     denoiser = stages.report[next(iter(objectives))]
     calibration.calibrate(prior, data, ratio, denoiser["relative_error"])
+    return prior
+
+
+def _trained_intermittent(prior: LearnedPrior, data: TrainingData, stages: Stages) -> LearnedPrior:
+    """Train by a score of the whole law, which leaves nothing for a residual's denoiser."""
+    stages.shares = {k: v for k, v in stages.shares.items() if k not in ("residual", "drift")}
+    hold_out_wet_and_dry(cast(TransportStep, prior.correction), data)
+    loss = ScoredRollouts(prior, data)
+    stages.train("mean", prior.correction, loss, data)
+    ratio = loss.calibrate()
+    stages.report["mean"] |= {"relative_error": min(ratio, 1), "score": "CRPS"}
+    if not ratio < 1:
+        calibration.weigh_correction(prior, data, 1)
+    if "joint" in stages.shares:
+        stages.train_objective("joint", prior.objectives()["joint"], data)
     return prior
 
 
@@ -179,5 +200,5 @@ def _codec(base: GaussianPrior, data: TrainingData, stages: Stages) -> Codec:
         codec = Autoencoder(base.geometry, plan.latent)
     codec.measure(_probe(data, 64))
     errors = partial(reconstruction_error, codec.to(plan.device))
-    stages.train("autoencoder", Objective(codec, errors, 1), data)
+    stages.train_objective("autoencoder", Objective(codec, errors, 1), data)
     return codec

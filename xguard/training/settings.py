@@ -1,9 +1,10 @@
 """The settings of a fit: which networks and autoencoder to train, and within what budget."""
 
 import math
+import time
 from collections.abc import Collection, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +78,13 @@ class TrainingPlan:
     seed: int
     device: torch.device
     checkpoint: Path | None
+    transport: bool = True  # Only a checkpoint from before there was a transport stage has none.
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def shares(self) -> dict[str, float]:
+        shares = shares_of(self.kind, self.latent)
+        return {k: v for k, v in shares.items() if k != "joint" or self.architecture.window}
 
 
 def autoencoder_of(

@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from xguard.nn.network import Architecture
 from xguard.priors import storage
 from xguard.priors.learned import Objective
 from xguard.training.data import TrainingData
-from xguard.training.losses import MeanTraining
-from xguard.training.settings import Budget, TrainingPlan, shares_of
+from xguard.training.losses import Loss, ObjectiveLoss
+from xguard.training.settings import Budget, TrainingPlan
 from xguard.training.trainer import Trainer
 from xguard.trees import map_leaves
 
 CHECKPOINT_SECONDS = 30
+CALIBRATION_SHARE = 0.05  # This share of the minutes is kept for the work after training.
 # These were learned from a network's results, and so are void once it trains further.
 DEPENDENTS = {
     "autoencoder": ("latent base", "mean", "residual", "drift"),
@@ -38,13 +40,18 @@ class Stages:
 
     def __init__(self, plan: TrainingPlan, identity: dict[str, Any], progress: Progress) -> None:
         self.plan, self.identity, self.progress = plan, identity, progress
-        self.shares, self.budget = shares_of(plan.kind, plan.latent), plan.budget
+        self.shares, self.budget = plan.shares, plan.budget
         self.states: dict[str, Any] = {}
         if plan.checkpoint and plan.checkpoint.exists():
             self.states = read_checkpoint(plan.checkpoint, identity)
         self.report: dict[str, Any] = {}
         self.interrupted = False
-        self.saved_at = time.monotonic()
+        self.saved_at, self.trained_for = time.monotonic(), 0.0
+
+    def _for_training(self) -> float:
+        """Return the seconds of the budget that fitting the base and calibrating leave."""
+        others = time.monotonic() - self.plan.began - self.trained_for
+        return max(self.budget.seconds * (1 - CALIBRATION_SHARE) - others, self.budget.seconds / 4)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -64,20 +71,17 @@ class Stages:
         finally:
             signal.signal(signal.SIGINT, previous)
 
-    def train(
-        self,
-        name: str,
-        objective: Objective,
-        data: TrainingData,
-        mean: MeanTraining | None = None,
-    ) -> None:
-        """Train the network `name` for its share of what is left, and keep its best weights."""
-        names, own_steps = list(self.shares), self.plan.own_steps
-        key = (self.plan.seed, names.index(name))
+    def train_objective(self, name: str, objective: Objective, data: TrainingData) -> None:
         if objective.prepare:
             batches = data.sweep(data.training(), objective.length, 64 * data.batch)
             objective.prepare(windows for windows, _ in batches)
-        trainer = Trainer(objective, data, key, mean)
+        self.train(name, objective.network, ObjectiveLoss(objective, data), data)
+
+    def train(self, name: str, network: nn.Module, loss: Loss, data: TrainingData) -> None:
+        """Train the network `name` for its share of what is left, and keep its best weights."""
+        names, own_steps = list(self.shares), self.plan.own_steps
+        key = (self.plan.seed, names.index(name))
+        trainer = Trainer(network, loss, data, key)
         if name in self.states:
             trainer.restore(self.states[name])
         seconds = sum(stage["seconds"] for stage in self.report.values())
@@ -86,7 +90,7 @@ class Stages:
         if shares[name]:
             share = shares[name] / sum(shares[later] for later in names[key[1] :])
             most = own_steps.get(name, share * (self.budget.steps - steps))
-            own = Budget(share * (self.budget.seconds - seconds), most)
+            own = Budget(share * (self._for_training() - seconds), most)
 
         def save() -> None:
             for dependent in DEPENDENTS.get(name, ()):
@@ -102,9 +106,10 @@ class Stages:
                 save()
             return not self.interrupted
 
-        resumed_at = trainer.step
+        resumed_at, before = trainer.step, trainer.seconds
         if not self.interrupted:
             trainer.run(own, carry_on)
+        self.trained_for += trainer.seconds - before
         if trainer.step > resumed_at:
             save()
         trainer.keep_best()
@@ -131,7 +136,7 @@ def write_checkpoint(path: Path, identity: dict[str, Any], states: dict[str, Any
 def read_checkpoint(path: Path, identity: dict[str, Any]) -> dict[str, Any]:
     """Read the states that were written, provided that they belong to this run."""
     header, tensors = storage.read(path, "checkpoint")
-    theirs = header["identity"]
+    theirs = _current(header["identity"])
     if differing := [key for key in identity | theirs if identity.get(key) != theirs.get(key)]:
         raise ValueError(
             f"The checkpoint {path} is from a run with other {' and '.join(differing)}. Repeat "
@@ -145,6 +150,13 @@ def read_checkpoint(path: Path, identity: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def checkpoint_seed(path: Path) -> int:
-    """Return the seed of the run that wrote `path`."""
-    return storage.read(path, "checkpoint")[0]["identity"]["seed"]
+def checkpoint_identity(path: Path) -> dict[str, Any]:
+    """Describe the run that wrote `path`."""
+    return _current(storage.read(path, "checkpoint")[0]["identity"])
+
+
+def _current(identity: dict[str, Any]) -> dict[str, Any]:
+    """Migrate an identity. Up to version 3, a map was not transported."""
+    kind = identity.get("kind", "diffusion")
+    architecture = Architecture.from_header(identity["architecture"], kind).header()
+    return {"transport": False} | identity | {"architecture": architecture}

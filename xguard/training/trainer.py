@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from xguard.priors.learned import Objective
 from xguard.training.data import TrainingData
-from xguard.training.losses import NOISY, MeanTraining, masked
+from xguard.training.losses import NOISY, Loss, log_error
 from xguard.training.settings import Budget
 from xguard.trees import to_device
 
@@ -22,13 +21,12 @@ WARM_UP = 50  # The learning rate rises over this many steps.
 # Training stalls after this many steps without a gain, beyond the number that the last gain took.
 PATIENCE = 600
 DECAY_PASSES = 3.0  # Weight decay forgets a gradient over this many passes through a noisy record.
-LARGEST_DECAY = 0.3
 # Less than this share of the squared error is not worth leaving the Gaussian estimate for.
 SMALLEST_GAIN = 1e-3
 
 
 class Trainer:
-    """Minimises the log of the mean squared error by SOAP, at a rate that decays to zero.
+    """Minimises a loss by SOAP, at a rate that decays to zero.
 
     What is validated, and kept, is a running average of the weights. Every batch depends only on
     `key` and the step, so a resumed run repeats an uninterrupted one, to rounding.
@@ -36,20 +34,18 @@ class Trainer:
 
     def __init__(
         self,
-        objective: Objective,
+        network: nn.Module,
+        loss: Loss,
         data: TrainingData,
         key: tuple[int, int],
-        mean: MeanTraining | None = None,
     ) -> None:
         # This package is slow to load, and only training needs it.
         from pytorch_optimizer import SOAP
 
-        self.objective, self.data, self.key, self.mean = objective.errors, data, key, mean
-        self.length, self.batch = objective.length, data.batch // objective.copies
-        self.weights = list(objective.network.parameters())
-        steps_per_pass = sum(data.record.block_lengths) / self.batch
-        self.decay = min(LARGEST_DECAY, 1 / (LEARNING_RATE * DECAY_PASSES * steps_per_pass))
-        self.decay *= mean is not None
+        self.loss, self.data, self.key = loss, data, key
+        self.weights = list(network.parameters())
+        steps_per_pass = sum(data.record.block_lengths) / data.batch
+        self.decay = min(loss.largest_decay, 1 / (LEARNING_RATE * DECAY_PASSES * steps_per_pass))
         self.optimiser = SOAP(
             self.weights,
             lr=LEARNING_RATE,
@@ -81,8 +77,9 @@ class Trainer:
             self.validate()
         while (used := budget.used(self.seconds, self.step)) < 1 and not self.stalled:
             began = time.perf_counter()
-            self._update(LEARNING_RATE * min(1, (self.step + 1) / WARM_UP) * (1 - used))
-            if self.step - self.curve[-1][0] >= min(max(25, self.step // 10), 1000):
+            self._update(LEARNING_RATE * min(1, (self.step + 1) / WARM_UP) * (1 - used), used)
+            interval = min(max(self.loss.validate_every, self.step // 10), 1000)
+            if self.step - self.curve[-1][0] >= interval:
                 self.validate()
             self.seconds += time.perf_counter() - began
             if not carry_on():
@@ -93,23 +90,19 @@ class Trainer:
             self.validate()
         self._assign(self.best)
 
-    def _update(self, rate: float) -> None:
+    def _update(self, rate: float, used: float) -> None:
         rng = np.random.default_rng([*self.key, self.step + 1])
         self.optimiser.param_groups[0]["lr"] = rate
         self.optimiser.param_groups[0]["weight_decay"] = self.decay * (self.rmse > NOISY)
         self.optimiser.zero_grad()
-        length = self.mean.length(self.rmse) if self.mean else self.length
-        windows, phase, weights = self.data.random(self.batch, length, self.step, rng)
+        length = self.loss.length(self.rmse, used)
+        windows, phase, seen = self.data.random(self.loss.batch, length, self.step, rng)
         with torch.enable_grad():
-            if self.mean:
-                errors = self.mean.errors(windows, phase, self.rmse, rng, weights)
-            else:
-                errors = [masked(self.objective(windows, phase, rng), weights)]
-            squares, *others = map(self._mean_squares, errors)
-            self._log_error(torch.cat([squares, *others], 1)).backward()
+            loss, rmse = self.loss(windows, phase, self.rmse, rng, seen)
+            loss.backward()
         if bool(nn.utils.clip_grad_norm_(self.weights, 1.0).isfinite()):
             self.optimiser.step()
-            self.rmse += 0.1 * (float(squares[1::2].detach().mean().sqrt()) - self.rmse)
+            self.rmse += 0.1 * (float(rmse) - self.rmse)
         self.step += 1
         update_average = get_ema_multi_avg_fn(1 - max(0.01, 10 / (self.step + 9)))
         update_average(self.average, self.weights, self.step)
@@ -119,7 +112,7 @@ class Trainer:
         self._assign(self.average)
         squares = self._held_out_squares()
         self._assign(current)
-        score = float(self._log_error(squares))
+        score = float(log_error(squares))
         self.curve.append((self.step, score))
         # The best of many tries gains a little by luck, so a gain must stand out from its noise.
         gains = ((self.untrained - squares) / (self.untrained.mean(0) + 1e-14)).mean(1)
@@ -132,19 +125,11 @@ class Trainer:
         """Return the mean squared errors (windows, variables), always with the same noise."""
         rng = np.random.default_rng([*self.key, 0])
         data, squares = self.data, []
-        chosen = data.held_out, self.length, 24 * data.batch
+        chosen = data.held_out, self.loss.held_out_length, 24 * data.batch
         for batch, ends in zip(data.sweep(*chosen), data.batches(*chosen), strict=True):
-            weights = data.weights(data.held_out, ends, self.length)
-            squares.append(self._mean_squares(masked(self.objective(*batch, rng), weights)))
+            seen = data.weights(data.held_out, ends, self.loss.held_out_length)
+            squares.append(self.loss.held_out(*batch, rng, seen))
         return torch.cat(squares)
-
-    def _mean_squares(self, errors: Tensor) -> Tensor:
-        return errors.unflatten(-1, (self.data.geometry.variables, -1)).square().mean((1, 3))
-
-    @staticmethod
-    def _log_error(mean_squares: Tensor) -> Tensor:
-        """The log keeps gradients alive at high precision, and weighs variables alike."""
-        return (mean_squares.mean(0) + 1e-14).log().mean()
 
     def _copy(self) -> list[Tensor]:
         return [weight.detach().clone() for weight in self.weights]

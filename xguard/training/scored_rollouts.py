@@ -1,0 +1,287 @@
+"""Train and judge an intermittent field, such as rain, by the CRPS of short forecasts.
+
+Its squared error would favour drizzle everywhere. The CRPS is a proper score of the whole law, so
+it also asks for the right chance of dry weather and of heavy cells.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xguard.grid.tiling import bumps
+from xguard.nn.edges import edges_of
+from xguard.nn.transport import motion, smoothed, warp
+from xguard.priors.autoregression import shifted
+from xguard.priors.covariance import Covariance, Separable
+from xguard.priors.gaussian import GaussianPrior
+from xguard.priors.learned import LearnedPrior, normal_like
+from xguard.priors.transport_step import (
+    MOTION_FRAMES,
+    NOISE_WIDTHS,
+    WHOLE,
+    Fields,
+    Regime,
+    Region,
+    TransportStep,
+)
+from xguard.training.data import TrainingData
+from xguard.training.losses import Loss, random_region
+
+LEAST_AT_BOUND = 0.25  # A variable is intermittent if this share of its values is at its bound.
+DRY = 1e-3  # A field this near its bound is at it.
+LEADS = 4
+# Training scales a carried amount by a factor whose log lies in this range, since later rain may be
+# lighter or heavier than that of the record.
+INTENSITIES = (-0.7, 0.5)
+SINGLE_STEPS = 0.3  # This share of the budget goes to forecasts of one step, which are cheaper.
+CARRIED_CROP = 48
+CANDIDATES = 3  # The wetter windows are chosen from this many times as many as are needed.
+DRAWS = 2  # Each of two members is scored with this many draws of its latest noise.
+WIDENINGS, SLIGHT_GAIN = (0.85, 1.0, 1.15, 1.3), 0.03
+
+
+def regime_of(base: GaussianPrior, data: TrainingData) -> Regime:
+    """Find out how a record of maps behaves."""
+    bounds = base.climatology.bounds
+    if bounds is None or base.climatology.response:
+        return Regime()
+    if not bool(bounds[0].isfinite().all() and bounds[1].isinf().all()):
+        return Regime()
+    fields, order = Fields(base, intermittent=True).to(data.device), max(base.order, MOTION_FRAMES)
+    fields.pace = data.pace
+    edges = edges_of(base.geometry.periodic, polar=base.geometry.polar)
+    dry, errors = [], []
+    for windows, phase in data.sweep(data.training(), order + 1, 16 * data.batch):
+        linear = base.dynamics(windows[:, -1 - base.order : -1])[:, None]
+        values, linear = (fields(own, phase).clamp_min(0) for own in (windows, linear))
+        moved = warp(
+            values[:, -2], motion(values[:, -1 - MOTION_FRAMES : -1].asinh(), edges), edges
+        )
+        guesses = torch.stack([smoothed(moved, 1.0, edges), linear[:, 0]])
+        errors.append((guesses - values[:, -1]).square().sum((1, 2, 3, 4)))
+        dry.append(fields.pooled((values[:, -1] < DRY).float()) ** 2)
+    if not dry or float(torch.cat(dry).mean(0).min()) < LEAST_AT_BOUND:
+        return Regime()
+    moved_error, linear_error = torch.stack(errors).sum(0).tolist()
+    return Regime(intermittent=True, carried=moved_error < linear_error)
+
+
+def hold_out_wet_and_dry(step: TransportStep, data: TrainingData) -> None:
+    """Spread the held-out blocks from the driest to the wettest, if all of them are in memory.
+
+    The few blocks that a short record can spare might otherwise hold no rain at all.
+    """
+    wetness = {}
+    for frames in (data.training(), data.held_out):
+        batches = data.sweep(frames, 1, len(frames))
+        wet = torch.cat([(step.fields(*own) > DRY).float().flatten(1).mean(1) for own in batches])
+        wetness |= {
+            k: float(wet.cpu()[frames.block == k].mean()) for k in frames.block.unique().tolist()
+        }
+    if len(wetness) == len(data.record.block_lengths):
+        data.divide(sorted(wetness, key=wetness.__getitem__))
+
+
+class ScoredRollouts(Loss):
+    """The fair CRPS of two members, in several views of the field.
+
+    A carried amount holds no wind, and so has no left or right. It is trained in all orientations,
+    since later storms may come from other directions than those of the record.
+    """
+
+    validate_every, largest_decay = 250, 0.01
+
+    def __init__(self, prior: LearnedPrior, data: TrainingData) -> None:
+        assert isinstance(prior.correction, TransportStep)
+        assert prior.climatology.bounds is not None
+        self.prior, self.step, self.data = prior, prior.correction, data
+        self.power = prior.climatology.bounds[2].view(self.step.fields.shape)[:, :1, :1].float()
+        runs = [len(own.ends(prior.order + LEADS)) for own in (data.training(), data.held_out)]
+        self.leads = LEADS if min(runs) else 1
+        self.held_out_length, self.batch = prior.order + self.leads, CANDIDATES * data.batch
+
+    def length(self, rmse: float, used: float) -> int:
+        return self.prior.order + (self.leads if used > SINGLE_STEPS else 1)
+
+    def __call__(
+        self,
+        windows: Tensor,
+        phase: Tensor,
+        rmse: float,
+        rng: np.random.Generator,
+        seen: Tensor | None,
+    ) -> tuple[Tensor, float]:
+        step = self.step
+        region = random_region(self.data, rng, CARRIED_CROP if step.regime.carried else None)
+        # Choosing by the history alone leaves the law of what follows as it is.
+        last = step.fields(windows, phase)[:, self.prior.order - 1][..., *region]
+        chances = (last > DRY).double().mean((1, 2, 3)).cpu().numpy() + 0.01
+        rows = rng.choice(len(windows), self.data.batch, replace=False, p=chances / chances.sum())
+        chosen = windows[rows], phase[rows], rng, None if seen is None else seen[rows]
+        turns = tuple(rng.random(3) < 0.5) if step.regime.carried else ()
+        return self._scores(*chosen, region, turns).mean(), rmse
+
+    def held_out(
+        self, windows: Tensor, phase: Tensor, rng: np.random.Generator, seen: Tensor | None
+    ) -> Tensor:
+        return self._scores(windows, phase, rng, seen)
+
+    def _scores(
+        self,
+        windows: Tensor,
+        phase: Tensor,
+        rng: np.random.Generator,
+        seen: Tensor | None,
+        region: Region = WHOLE,
+        turns: tuple[bool, ...] = (),
+        widening: float = 1.0,
+    ) -> Tensor:
+        """Return the score of each window and variable."""
+        prior, step, fields = self.prior, self.step, self.step.fields
+        weights = fields.active.expand(*windows.shape[:2], *fields.shape).float()
+        weights = weights if seen is None else weights * seen.unflatten(2, fields.shape)
+        truth, size = fields(windows, phase), widening * fields.typical(step.error)
+        if step.regime.carried:
+            # Turning would move an edge that wraps, so such a grid is left as it is.
+            turns = turns if set(step.edges) == {"open"} else ()
+            truth, weights = (_turned(own[..., *region], *turns) for own in (truth, weights))
+            if turns:
+                truth = truth * torch.tensor(
+                    rng.uniform(*INTENSITIES, (len(truth), 1, 1, 1, 1))
+                ).exp().to(truth)
+            history, scored = truth[:, prior.order - MOTION_FRAMES : prior.order], WHOLE
+        else:
+            history, scored = windows[:, : prior.order], region
+        scores = []
+        for lead in range(prior.order, windows.shape[1]):
+            now = (phase + (lead + 1 - windows.shape[1]) * fields.pace).repeat(1 + bool(scores), 1)
+            if step.regime.carried:
+                mean, factor = step.carried(history, now, region)
+            else:
+                climate, scale = (own[:, 0] for own in fields.climate(now))
+                law = step(history, prior.linear(history), now, region).unflatten(2, fields.shape)
+                mean = climate + scale * law[:, 0]
+                factor = law[:, 1] * (scale / fields.deviation).where(fields.active, 0)
+            if not scores:  # The two members share their first step's law.
+                mean, factor, history, now = (
+                    torch.cat([own, own]) for own in (mean, factor, history, now)
+                )
+            draws = mean + size * factor * self._noise(mean, rng)
+            cut = draws[..., *scored], truth[:, lead][..., *scored], weights[:, lead][..., *scored]
+            scores.append(self._crps(*cut))
+            frame = (
+                draws[0]
+                if step.regime.carried
+                else fields.anomalies(draws[0], *(own[:, 0] for own in fields.climate(now)))
+            )
+            history = shifted(history, frame)
+        return torch.stack(scores).mean(0)
+
+    def _noise(self, like: Tensor, rng: np.random.Generator) -> Tensor:
+        """Draw (DRAWS, *like.shape) with unit variance, and the spectrum that is being learned."""
+        white = normal_like(like, rng, (1 + len(NOISE_WIDTHS), DRAWS, *like.shape))
+        edges = ("periodic", "periodic")  # This keeps the variance the same up to the edges.
+        parts = [white[0]]
+        for own, width in zip(white[1:], NOISE_WIDTHS, strict=True):
+            gain = smoothed(
+                F.pad(own.new_ones(1, 1), (0, own.shape[-1] - 1, 0, own.shape[-2] - 1)),
+                width,
+                edges,
+            ).norm()
+            parts.append(smoothed(own, width, edges) / gain)
+        return torch.tensordot(self.step.noise_shares.sqrt(), torch.stack(parts), 1)
+
+    def _crps(self, draws: Tensor, truth: Tensor, weights: Tensor) -> Tensor:
+        """Score `draws` (DRAWS, 2 * batch, ...), in which each window's two members are apart."""
+        total = draws.new_zeros(truth.shape[:2])
+        for view, share in self._views():
+            first, second = view(draws.clamp_min(0) * torch.cat([weights, weights]).sign()).chunk(
+                2, 1
+            )
+            target = view((truth.clamp_min(0) * weights.sign())[None])
+            apart = ((first - second).abs() + (first - second.flip(0)).abs()) / 2
+            scores = (first - target).abs() + (second - target).abs() - apart
+            total = total + share * scores.mean((0, 3, 4)) / 2
+        return total
+
+    def _views(self) -> Iterator[tuple[Callable[[Tensor], Tensor], float]]:
+        """Yield each view and its weight: whether it rains and how much, in cells and in areas."""
+
+        def wet(fields: Tensor) -> Tensor:
+            return (3 * fields).tanh()
+
+        def in_blocks(fields: Tensor, side: int) -> Tensor:
+            means = F.avg_pool2d(fields.flatten(0, 1), side, ceil_mode=True)
+            return means.unflatten(0, fields.shape[:2])
+
+        yield wet, 0.5
+        yield torch.asinh, 1.0
+        yield (lambda fields: (fields + 1e-6) ** (1 / self.power)), 0.25
+        yield (lambda fields: in_blocks(fields.asinh(), 4)), 1.0
+        yield (lambda fields: in_blocks(wet(fields), 16)), 1.5
+
+    def calibrate(self) -> float:
+        """Set Q, at the size that scores best when held out. Return that over the base's score."""
+        data, prior, fields = self.data, self.prior, self.step.fields
+        batches = list(data.sweep(data.held_out, self.held_out_length, 24 * data.batch))
+
+        def learned(widening: float) -> float:
+            rng = np.random.default_rng(0)
+            return sum(
+                float(self._scores(*own, rng, None, widening=widening).sum()) for own in batches
+            )
+
+        # A few held-out storms must not overrule all that were trained on for a slight gain.
+        scores = {widening: learned(widening) for widening in WIDENINGS}
+        widening = min(scores, key=lambda own: scores[own] * (1 + SLIGHT_GAIN * (own != 1)))
+        score = scores[widening]
+        ratio = score / max(sum(self._gaussian_score(*own) for own in batches), 1e-30)
+        if ratio < 1:
+            size = widening * fields.typical(self.step.error) / fields.deviation
+            prior.set_covariance(
+                self._correlation(batches).scaled(size.where(fields.active, 0).flatten())
+            )
+        return ratio
+
+    def _gaussian_score(self, windows: Tensor, phase: Tensor) -> float:
+        prior, fields, rng, total = self.prior, self.step.fields, np.random.default_rng(0), 0.0
+        truth, history = fields(windows, phase), windows[:, : prior.order].repeat(2, 1, 1)
+        for lead in range(prior.order, windows.shape[1]):
+            noise = prior.base.covariance.sample(
+                lambda count: normal_like(windows, rng, (DRAWS * len(truth) * 2, count))
+            )
+            draws = prior.linear(history) + noise.unflatten(0, (DRAWS, -1))
+            now = (phase + (lead + 1 - windows.shape[1]) * fields.pace).repeat(2 * DRAWS, 1)
+            drawn = fields(draws.flatten(0, 1)[:, None], now).view(DRAWS, -1, *fields.shape)
+            total += float(
+                self._crps(
+                    drawn, truth[:, lead], fields.active.expand_as(truth[:, 0]).float()
+                ).sum()
+            )
+            history = shifted(history, draws[0])
+        return total / self.leads
+
+    def _correlation(self, batches: list[tuple[Tensor, Tensor]]) -> Covariance:
+        """Return the noise that was trained on, with the variables related as their changes are."""
+        geometry, fields = self.data.geometry, self.step.fields
+        changes = torch.cat([fields(*own).diff(dim=1).flatten(0, 1) for own in batches])
+        series = F.normalize(changes.transpose(0, 1).flatten(1).double()).cpu()
+        related = series @ series.T + 1e-6 * torch.eye(len(series))
+        mixing = F.normalize(torch.linalg.cholesky(related)).float()
+        lengths = [0, *(math.sqrt(2) * width * geometry.spacing for width in NOISE_WIDTHS)]
+        levels = [
+            Separable(*bumps(geometry, length), share**0.5 * mixing, torch.ones(geometry.size))
+            for length, share in zip(lengths, self.step.noise_shares.tolist(), strict=True)
+        ]
+        return Covariance(levels, torch.zeros(geometry.size)).to(self.data.device)
+
+
+def _turned(
+    fields: Tensor, rows: bool = False, columns: bool = False, swap: bool = False
+) -> Tensor:
+    fields = fields.flip([axis for axis, flipped in ((-2, rows), (-1, columns)) if flipped])
+    return fields.mT if swap else fields
