@@ -62,8 +62,8 @@ class Coupled(Filter):
             update = SquareRootUpdate(
                 prior, [*past, means], covariance, step.time, noise, self.fixed, adapting
             )
-            if (floor := prior.floor(step.phase)) is not None:
-                likelihood = uncensored(likelihood, floor, means, covariance)
+            if prior.intermittent:
+                likelihood = uncensored(likelihood, prior.floor(step.phase), means, covariance)
             likelihood, linear, state = update.prepared(likelihood, state)
         if not likelihood:
             state = self._keeping(state, reduced.analysis() if reduced else None, prior)

@@ -65,7 +65,9 @@ class Modes:
 
 def blend_weights(prior: Prior) -> list[float]:
     """Return the weights that the ensemble may have beside this filter, which is linear."""
-    least = min(BLEND_WEIGHTS, key=lambda weight: abs(1 - prior.linearity - weight))
+    # Where it is dry an intermittent field has no error at all, which no linear filter can know.
+    linearity = 0 if prior.intermittent else prior.linearity
+    least = min(BLEND_WEIGHTS, key=lambda weight: abs(1 - linearity - weight))
     return [max(weight, least) for weight in BLEND_WEIGHTS]
 
 

@@ -216,7 +216,10 @@ class SquareRootUpdate:
             adaptive = replace(adaptive, noise_evidence=evidence)
             noise, innovations = tempered(shape.times(self.multiple(adaptive)))
         # Noise that adapts grows until it finds a lost state. Other runs need the climate for that.
-        watched = self.prior.has_climate and not (self.belief and self.belief.width)
+        # The tests assume light tails, and showers soon forget a wrong start anyway.
+        watched = prior.has_climate and not (
+            prior.intermittent or (self.belief and self.belief.width)
+        )
         if enough:
             inflation = adapted_inflation(adaptive.inflation, innovations, members)
             monitor = adaptive.monitor.after(innovations) if watched else adaptive.monitor

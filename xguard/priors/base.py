@@ -160,9 +160,14 @@ class Prior(nn.Module, ABC):
         """Stack the mean and, if the spread depends on the state, the factor on Q's deviations."""
         return self.mean(history, phase)[:, None]
 
-    def floor(self, phase: Tensor) -> Tensor | None:
-        """Return the anomalies (1, state) of a lower bound, if all below it stand for the bound."""
-        return None
+    @property
+    def intermittent(self) -> bool:
+        """Whether a frame is a Gaussian's, in which all below the `floor` stands for that bound."""
+        return False
+
+    def floor(self, phase: Tensor) -> Tensor:
+        """Return the anomalies (1, state) of an intermittent prior's lower bound."""
+        raise TypeError(f"this {self.kind} prior has no floor")
 
     @abstractmethod
     def linear(self, history: Tensor) -> Tensor:

@@ -163,13 +163,11 @@ class LearnedPrior(BuiltOnGaussian):
 
     @property
     def intermittent(self) -> bool:
-        """Whether its frames are a Gaussian's, cut off at a lower bound."""
         step = self.correction
         return isinstance(step, TransportStep) and step.regime.intermittent and step.weight > 0
 
-    def floor(self, phase: Tensor) -> Tensor | None:
-        if not (self.intermittent and isinstance(self.correction, TransportStep)):
-            return None
+    def floor(self, phase: Tensor) -> Tensor:
+        assert isinstance(self.correction, TransportStep)
         fields = self.correction.fields
         mean, scale = fields.climate(phase[:1])
         return fields.anomalies(torch.zeros_like(mean), mean, scale)[:, 0]
@@ -193,8 +191,9 @@ class LearnedPrior(BuiltOnGaussian):
     @property
     def noise_belief(self) -> NoiseBelief | None:  # type: ignore[override]
         """Without a denoiser, a noisy system is filtered as its base is."""
-        noisy = self.linearity == 1 or self.intermittent
-        return self.base.noise_belief if noisy and not self.schedule else None
+        if self.intermittent:  # One heavy cell would pass for a wilder spell everywhere.
+            return NoiseBelief(1.0, 0.0)
+        return self.base.noise_belief if self.linearity == 1 and not self.schedule else None
 
     @property
     def tolerates_tf32(self) -> bool:

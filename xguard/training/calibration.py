@@ -97,8 +97,6 @@ def weigh_correction(prior: LearnedPrior, data: TrainingData, relative_error: fl
             break
         best = score, weight
     apply(best[1])
-    if isinstance(step := prior.correction, TransportStep):
-        step.spread_weight = _spread_weight(prior, data) if best[1] else 0.0
     return best[1]
 
 
@@ -128,8 +126,10 @@ def _paired_errors(
     return torch.stack(errors, 1)
 
 
-def _spread_weight(prior: LearnedPrior, data: TrainingData) -> float:
+def weigh_spread(prior: LearnedPrior, data: TrainingData, *, gained: bool) -> float:
     """Choose the power of the spread's factor that makes held-out errors most likely."""
+    if not isinstance(step := prior.correction, TransportStep):
+        return 0.0
     batches = data.sweep(data.held_out, prior.order + 1, 24 * data.batch)
     pairs = [(w[:, -1], prior.moments(w[:, :-1], phase)) for w, phase in batches]
     truth, moments = map(torch.cat, zip(*pairs, strict=True))
@@ -140,7 +140,8 @@ def _spread_weight(prior: LearnedPrior, data: TrainingData) -> float:
         return float(spread_misfit(errors, moments[:, 1] ** weight, counted.float(), variables))
 
     best = min(WEIGHTS, key=misfit)
-    return best if misfit(best) < misfit(0) - USEFUL_GAIN else 0.0
+    step.spread_weight = best if gained and misfit(best) < misfit(0) - USEFUL_GAIN else 0.0
+    return step.spread_weight
 
 
 def _residuals(prior: Prior, data: TrainingData, frames: Frames, most: int) -> Iterable[Tensor]:

@@ -43,7 +43,11 @@ def masked(errors: Tensor, weights: Tensor | None) -> Tensor:
 
 def mean_squares(errors: Tensor, variables: int) -> Tensor:
     """Average the squares of `errors` (batch, frames, state), to (batch, variables)."""
-    return errors.unflatten(-1, (variables, -1)).square().mean((1, 3))
+    return _by_variable(errors.square(), variables)
+
+
+def _by_variable(values: Tensor, variables: int) -> Tensor:
+    return values.unflatten(-1, (variables, -1)).mean((1, 3))
 
 
 def log_error(squares: Tensor) -> Tensor:
@@ -168,8 +172,23 @@ class SquaredErrors(Loss):
     def held_out(
         self, windows: Tensor, phase: Tensor, rng: np.random.Generator, seen: Tensor | None
     ) -> Tensor:
-        errors = self.area * _rollout(self.prior, windows, phase, self.pace, WHOLE)[0]
-        return mean_squares(masked(errors, seen), self.prior.geometry.variables)
+        """Return the variance that has the same likelihood as the errors, with their spread."""
+        errors, moments = _rollout(self.prior, windows, phase, self.pace, WHOLE)
+        factor, variables = moments[:, 1:].prod(1, keepdim=True), self.prior.geometry.variables
+        weights = masked((self.area * self.active).expand_as(errors), seen)
+        level = _by_variable(weights**2 * factor.log(), variables)
+        level = level / mean_squares(weights, variables).clamp_min(1e-30)
+        return mean_squares(weights * errors / factor, variables) * (2 * level).exp()
+
+    def relative_rmse(self) -> float:
+        """Return the mean's held-out RMSE over the linear forecast's, averaged over variables."""
+        prior, data, squares = self.prior, self.data, []
+        for windows, phase in data.sweep(data.held_out, self.held_out_length, 24 * data.batch):
+            means = prior.mean(windows[:, :-1], phase), prior.linear(windows[:, :-1])
+            errors = self.area * (torch.stack(means) - windows[:, -1]) / self.error
+            squares.append(errors.unflatten(2, prior.geometry.active.shape).square().mean(3))
+        own, linear = map(log_error, torch.cat(squares, 1))
+        return float(((own - linear) / 2).exp())
 
     def __call__(
         self,

@@ -135,13 +135,17 @@ def _trained(base: GaussianPrior, data: TrainingData, stages: Stages) -> Learned
     if prior.intermittent:
         return _trained_intermittent(prior, data, stages)
 
-    stages.train("mean", prior.correction, SquaredErrors(prior, data), data)
-    weight = calibration.weigh_correction(prior, data, stages.report["mean"]["relative_error"])
-    stages.report["mean"]["weight"] = weight
+    stages.train("mean", prior.correction, loss := SquaredErrors(prior, data), data)
+    report = stages.report["mean"]
+    gained = report["relative_error"] < 1
+    if gained and prior.regime:  # Its validation also counted the gain from the spread.
+        report["relative_error"] = loss.relative_rmse()
+    report["weight"] = weight = calibration.weigh_correction(prior, data, report["relative_error"])
+    spreads = calibration.weigh_spread(prior, data, gained=gained)
     # If the network adds nothing, the base's covariance holds.
     ratio = (
         calibration.fit_residual_covariance(prior, data)
-        if weight
+        if weight or spreads
         else torch.ones_like(prior.deviation)
     )
 
@@ -158,13 +162,13 @@ def _trained(base: GaussianPrior, data: TrainingData, stages: Stages) -> Learned
 def _trained_intermittent(prior: LearnedPrior, data: TrainingData, stages: Stages) -> LearnedPrior:
     """Train by a score of the whole law, which leaves nothing for a residual's denoiser."""
     stages.shares = {k: v for k, v in stages.shares.items() if k not in ("residual", "drift")}
-    hold_out_wet_and_dry(cast(TransportStep, prior.correction), data)
+    hold_out_wet_and_dry(step := cast(TransportStep, prior.correction), data)
     loss = ScoredRollouts(prior, data)
     stages.train("mean", prior.correction, loss, data)
     ratio = loss.calibrate()
     stages.report["mean"] |= {"relative_error": min(ratio, 1), "score": "CRPS"}
     if not ratio < 1:
-        calibration.weigh_correction(prior, data, 1)
+        step.weight = step.spread_weight = 0.0
     if "joint" in stages.shares:
         stages.train_objective("joint", prior.objectives()["joint"], data)
     return prior
