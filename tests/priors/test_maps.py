@@ -10,7 +10,7 @@ from scipy import ndimage, stats
 from systems import rms
 
 import xguard
-from xguard.assimilation.censoring import uncensored
+from xguard.assimilation.intermittency import uncensored
 from xguard.assimilation.likelihood import Likelihood
 from xguard.priors.covariance import Covariance
 from xguard.priors.transport_step import Regime

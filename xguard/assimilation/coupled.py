@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from xguard.assimilation import linalg
-from xguard.assimilation.censoring import uncensored
 from xguard.assimilation.filter import UPDATES, Filter
 from xguard.assimilation.gain import FEWEST_MEMBERS
 from xguard.assimilation.guidance import MatheronConditioner
+from xguard.assimilation.intermittency import local_inflation, uncensored
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.assimilation.model_error import noise_multiple
@@ -19,7 +20,7 @@ from xguard.assimilation.reduced_rank import MOST_OBSERVED, MOST_VALUES, Reduced
 from xguard.assimilation.square_root import SquareRootUpdate
 from xguard.assimilation.state import State, Step
 from xguard.priors.base import Prior
-from xguard.priors.covariance import modulated
+from xguard.priors.covariance import Covariance, modulated
 
 
 @UPDATES.register("coupled")
@@ -47,11 +48,10 @@ class Coupled(Filter):
         adapted = belief is not None and free != belief.usual
         if likelihood or adapted:
             moments = executor(prior, MeanForecast(history, step.phase, step.time, noise))
-            # Each member keeps its own noise, and the gain has the mean of their covariances.
-            factor = moments[:, 1].square().mean(0).sqrt() if moments.shape[1] > 1 else None
-            covariance = prior.covariance if factor is None else prior.covariance.scaled(factor)
             means = moments[:, 0].contiguous()
         if likelihood:
+            likelihood, moments = _for_intermittency(prior, likelihood, moments, step.phase)
+            factor, covariance = _common_noise(prior, moments)
             # Batches round differently, and the filter must not tune itself on that as on a spread.
             alike = prior.has_climate and bool((history == history[0]).all())
             means = means[:1].expand_as(means) if alike else means
@@ -62,8 +62,6 @@ class Coupled(Filter):
             update = SquareRootUpdate(
                 prior, [*past, means], covariance, step.time, noise, self.fixed, adapting
             )
-            if prior.intermittent:
-                likelihood = uncensored(likelihood, prior.floor(step.phase), means, covariance)
             likelihood, linear, state = update.prepared(likelihood, state)
         if not likelihood:
             state = self._keeping(state, reduced.analysis() if reduced else None, prior)
@@ -124,3 +122,27 @@ class Coupled(Filter):
         lag = min(self.lag, MOST_VALUES // (frames * modes.rank**2))
         rows, columns = max(frames, lag) * modes.rank, frames * modes.rank
         return state.adapted(reduced_covariance=errors[-rows:, -columns:])
+
+
+def _common_noise(prior: Prior, moments: Tensor) -> tuple[Tensor | None, Covariance]:
+    """Return the factor on Q's deviations that gives the members' mean variance, and that Q.
+
+    Each member keeps its own noise, and the gain has this one.
+    """
+    if moments.shape[1] == 1:
+        return None, prior.covariance
+    factor = moments[:, 1].square().mean(0).sqrt()
+    return factor, prior.covariance.scaled(factor)
+
+
+def _for_intermittency(
+    prior: Prior, likelihood: Likelihood, moments: Tensor, phase: Tensor
+) -> tuple[Likelihood, Tensor]:
+    """Censor the dry reports of an intermittent field, and fit its noise to what is observed."""
+    plain = likelihood.size == prior.geometry.size and not likelihood.nonlinear
+    if not (prior.intermittent and plain and len(likelihood.values) == 1):
+        return likelihood, moments
+    means, covariance = moments[:, 0], _common_noise(prior, moments)[1]
+    likelihood = uncensored(likelihood, prior.floor(phase), means, covariance)
+    inflation = local_inflation(likelihood, means, covariance, prior.covariance)
+    return likelihood, torch.stack([means, moments[:, 1] * inflation], 1)
