@@ -12,7 +12,6 @@ from xguard.assimilation.filter import UPDATES, Filter
 from xguard.assimilation.propagation import SampledForecast
 from xguard.model import Model
 from xguard.nn.network import NETWORKS, Network
-from xguard.observations.io.dataframes import from_frame
 from xguard.observations.io.readers import READERS
 from xguard.priors.base import PRIORS
 from xguard.priors.gaussian import GaussianPrior
@@ -129,7 +128,7 @@ def test_a_new_update_is_a_method(system):
 
 
 def test_a_new_reader_takes_its_files(tmp_path):
-    READERS.register(".json")(lambda path: from_frame(pd.read_json(path)))
+    READERS.register(".json")(pd.read_json)
     (path := tmp_path / "obs.JSON").write_text('[{"date": "2014-01-31", "x": 2, "tas": 1.5}]')
     table = xguard.read_observations(path)
     assert (table.tas.item(), table.time.dt.day.item()) == (1.5, 31)

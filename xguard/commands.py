@@ -24,6 +24,7 @@ from xguard.grid.axes import find_axes
 LOCAL_SCHEDULERS = ("threads", "processes", "synchronous")
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "match": dict,
+    "columns": dict,
     "bias": lambda text: None if text == "none" else text,
     "background": lambda text: text != "none" and float(text),
     "good_flags": lambda flags: "all" if flags == ["all"] else flags,

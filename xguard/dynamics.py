@@ -21,7 +21,7 @@ from torch import Tensor
 from xguard.arguments import listed, positive_number, refuse
 from xguard.assimilation.noise import stream_key
 from xguard.grid.gridded import Gridded
-from xguard.grid.output import field_of
+from xguard.grid.output import Elements
 from xguard.grid.signature import Signature
 from xguard.priors.base import Cases
 
@@ -147,13 +147,9 @@ class LabelledStepper:
         cases = product(enumerate(gridded.trajectories), enumerate(members))
         self.rows = {stream_key(case, member): (i, j) for (i, case), (j, member) in cases}
 
-        elements = np.arange(gridded.size).reshape(1, 1, 1, -1)
-        self.layouts: dict[Hashable, xr.Variable] = {}
+        self.layouts = {name: Elements.of(gridded, name) for name in gridded.variables}
         for name, units in zip(gridded.variables, signature.variables.values(), strict=True):
-            layout = field_of(elements, gridded, name)
-            layout = layout.isel({dim: 0 for dim in layout.dims if dim not in axes.space})
-            layout.attrs = ds[name].attrs | ({"units": units} if units else {})
-            self.layouts[name] = layout
+            self.layouts[name].index.attrs = ds[name].attrs | ({"units": units} if units else {})
         self.dtypes = {name: np.result_type(ds[name].dtype, np.float32) for name in self.layouts}
         first = gridded.grid.cells
         self.parameters = {
@@ -222,9 +218,9 @@ class LabelledStepper:
         fields = {}
         for name, layout in self.layouts.items():
             own = self.parameters.get(name)
-            values = np.nanmax(states[:, own], 1) if own else states.take(layout.values, 1)
-            dims = ("realization", *layout.dims)
-            fields[name] = xr.Variable(dims, values.astype(self.dtypes[name]), layout.attrs)
+            values = np.nanmax(states[:, own], 1) if own else layout.take(states)
+            dims = ("realization", *layout.index.dims)
+            fields[name] = xr.Variable(dims, values.astype(self.dtypes[name]), layout.index.attrs)
         rest = self.rest.isel(realization=members, trajectory=case, missing_dims="ignore")
         time = {self.axes.time: self.clock.labels(np.array([step]))[0]}
         return rest.assign(fields).assign_coords(time)
@@ -253,11 +249,17 @@ class LabelledStepper:
         for name, layout in self.layouts.items():
             if name not in result:
                 continue
-            field, sizes = result.variables[name], {"realization": len(labels), **layout.sizes}
+            field, sizes = (
+                result.variables[name],
+                {"realization": len(labels), **layout.index.sizes},
+            )
             if field.sizes != sizes:
                 raise ValueError(
                     f"another grid, with {name!r} on {dict(field.sizes)} and not {sizes}"
                 )
             values, own = field.transpose(*sizes).values, self.parameters.get(name)
-            later[:, own or layout.values] = values[:, None] if own else values
+            if own:
+                later[:, own] = values[:, None]
+            else:
+                layout.put(later, values)
         return later

@@ -29,7 +29,9 @@ class Model:
         self.prior, self.signature, self.training = prior, signature, training
         self.source: str | None = None
         counts = (len(signature.levels.get(name, [None])) for name in signature.variables)
-        prior.geometry.levels = tuple(counts)
+        parts = (1 + (name in signature.directions) for name in signature.variables)
+        pairs = zip(counts, parts, strict=True)
+        prior.geometry.levels = tuple(count for count, own in pairs for _ in range(own))
 
     @property
     def kind(self) -> str:

@@ -78,25 +78,49 @@ class StateTransform:
         self.climatology = model.prior.climatology.converted(*units)
         self.domain = self.climatology.domain.numpy()
         self.shape = len(gridded.variable_of), gridded.grid.cells
+        self.observable = self.domain & ~self._land()
         self.bounds = UNBOUNDED.repeat(len(gridded.variables) + 1, 1)
         if self.climatology.bounds is not None:
             firsts = [own.start * gridded.grid.cells for own in gridded.channels]
             self.bounds[:, :-1] = self.climatology.bounds[:, firsts].numpy()
         self.powers = dict(zip(map(str, gridded.variables), self.bounds[2], strict=False))
 
+    def _land(self) -> np.ndarray:
+        """Find cells that are always zero, in a field for which that is no natural value."""
+        climate = self.climatology
+        mean, scale = (
+            own.numpy().reshape(self.shape) for own in (climate.cycle[0, 0], climate.deviation[0])
+        )
+        original = self.model.prior.climatology.cycle[0, 0].numpy().reshape(self.shape)
+        zero, varies = (scale == 0) & ((mean == 0) | (original == 0)), scale > 0
+        # Rain, snow and ice are often near zero, and may really be so for good.
+        near_zero = (np.abs(np.where(varies, mean, 0)) - 2 * scale).sum(1, keepdims=True) < 0
+        bounded = climate.bounds is not None and climate.bounds[0].isfinite().numpy().reshape(
+            self.shape
+        )
+        return (zero & varies.any(1, keepdims=True) & ~(bounded & near_zero)).ravel()
+
     def phase(
         self, steps: np.ndarray, trajectory: int, needed: np.ndarray | None = None
     ) -> np.ndarray:
-        """Return the phase with the response to any forcing, which the `needed` steps must have."""
+        """Return the phase with the response to any forcing, which the `needed` steps must have.
+
+        The forcing itself comes last, if the prior's networks take it.
+        """
         phase = self.gridded.clock.phase(steps)
         if self.forcing is None or not len(steps):
             return phase
         drivers = self.forcing.drivers(steps, trajectory, steps[:0] if needed is None else needed)
-        return self.climatology.forced(torch.tensor(phase), torch.tensor(drivers)).numpy()
+        phase = self.climatology.forced(torch.tensor(phase), torch.tensor(drivers)).numpy()
+        return (
+            np.hstack([phase, drivers.reshape(len(steps), -1)])
+            if self.model.prior.drivers
+            else phase
+        )
 
     def response(self, steps: np.ndarray, trajectory: int) -> np.ndarray:
         """Return the response to the forcing."""
-        return self.phase(steps, trajectory)[:, 2:]
+        return self.phase(steps, trajectory)[:, 2 : 2 + self.gridded.size]
 
     def climate(self, steps: np.ndarray, trajectory: int) -> np.ndarray:
         """Return the climate's mean, after the anamorphosis."""

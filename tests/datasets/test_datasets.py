@@ -11,7 +11,14 @@ from systems import rms
 
 import xguard
 from xguard import datasets
-from xguard.datasets import colliding_shapes, lorenz, samples, simulation, viscous_burgers
+from xguard.datasets import (
+    colliding_shapes,
+    kolmogorov_flow,
+    lorenz,
+    samples,
+    simulation,
+    viscous_burgers,
+)
 from xguard.datasets import kuramoto_sivashinsky as ks
 from xguard.datasets import stochastic_navier_stokes as flow
 
@@ -242,3 +249,17 @@ def test_collisions_keep_momentum_and_energy():
     light = colliding_shapes.render(path, 64).sum((2, 3))
     np.testing.assert_allclose(light, light.mean(), rtol=0.01)
     assert datasets.shapes(trajectories=2).brightness.shape == (2, 16, 64, 64)
+
+
+def test_kolmogorov_flow_from_rest_follows_the_laminar_solution():
+    path = kolmogorov_flow.integrate(np.zeros((1, 64, 64)), 3)[0]
+    rate, times = 0.1 + 1e-3 * 16, 0.2 * np.arange(1, 4)
+    profile = -4 * np.cos(4 * 2 * np.pi * np.arange(64) / 64)
+    exact = np.outer((1 - np.exp(-rate * times)) / rate, profile)
+    np.testing.assert_allclose(path, np.broadcast_to(exact[..., None], path.shape), atol=1e-8)
+
+
+def test_kolmogorov_flow_is_turbulent():
+    flow = xguard.datasets.kolmogorov(2).vorticity
+    assert flow.shape == (2, 64, 64)
+    assert 3 < flow.std("x").mean() < 6

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xguard.grid.geometry import Geometry
-from xguard.grid.structured import unit_vectors
+from xguard.grid.positions import unit_vectors
 from xguard.nn.edges import continued, set_edges
 from xguard.nn.network import Architecture
 from xguard.nn.transport import Advection, entering, motion, warp

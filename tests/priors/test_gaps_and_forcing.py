@@ -109,6 +109,21 @@ def test_observations_meet_the_forced_state(forced, operators, tmp_path):
     xr.testing.assert_allclose(cycled, result.isel(time=slice(3, None)), atol=1e-2)
 
 
+@pytest.mark.parametrize("shape", [(6,), (6, 6)])
+def test_a_forcing_that_has_no_linear_effect_reaches_the_networks(shape, tmp_path):
+    rng = np.random.default_rng(0)
+    f, u = rng.choice([-1.0, 1.0], 1206), rng.standard_normal((1206, *shape))
+    for t in range(1, len(u)):
+        u[t] = 0.95 * f[t] * u[t - 1] + 0.3 * u[t]
+    dims = ("time", *"yx"[-len(shape) :])
+    ds = xr.Dataset({"u": (dims, u), "f": ("time", f)}, {"time": np.arange(1206)})
+    past = ds.isel(time=slice(1200))
+    options = {"history": 1, "architecture": xguard.Architecture(8, 1), "seed": 0}
+    past.guard.fit(steps={"mean": 200}, forcing="f", **options).save(path := tmp_path / "model")
+    result = past.guard.forecast(2, model=path, forcing=ds[["f"]], members=16, seed=0)
+    assert rms(result.u.mean("realization") - ds.u[1200:1202]) < 0.6 * ds.u.std()
+
+
 def test_a_static_field_reaches_the_networks(record, tmp_path):
     ds = record.assign(orog=record.air.std("time") ** 3)
     models = [ds.guard.fit(steps={"mean": 2}, forcing=f, **TINY) for f in ((), "orog")]

@@ -23,14 +23,15 @@ from xguard.execution.options import Chunks, Options, require_room, require_room
 from xguard.execution.restart import cycling, holding, read_restart, write_restart
 from xguard.execution.segments import plan_analysis
 from xguard.grid.axes import on_valid_times
+from xguard.grid.flags import GoodFlags
 from xguard.grid.gridded import Gridded
 from xguard.observations.bias_table import BiasTable
 from xguard.observations.early import early_reports, with_early_reports
 from xguard.observations.feedback import feedback_table, flag_rejections, summary_lines
 from xguard.observations.given_errors import Error
 from xguard.observations.ingest import ingest
-from xguard.observations.io.provider_flags import GoodFlags
 from xguard.observations.io.sources import Source
+from xguard.observations.io.tables import Columns
 from xguard.observations.preprocessing import ObservationSettings, preprocess, require_observations
 from xguard.observations.quantities import Operators
 from xguard.observations.table import ObservationTable
@@ -50,6 +51,7 @@ def assimilate(
     background: bool | float = True,
     lag: int | None = None,
     match: Mapping[Hashable, Hashable] | None = None,
+    columns: Columns = None,
     operators: Operators | None = None,
     good_flags: GoodFlags = None,
     qc: bool = True,
@@ -72,7 +74,7 @@ def assimilate(
     for `forecast`.
 
     Args:
-        obs: A masked field, stations, a DataFrame, a NetCDF or CSV path, or a list of these.
+        obs: A masked field, stations, a DataFrame, a file's path, or a list of these.
         time: The period to return, as a slice. By default it runs from the first to the last time
             in `obs`. Observations outside it that overlap `ds` serve to estimate bias and error.
         error: The observations' standard deviation in the grid's units: a number, a DataArray, or
@@ -84,6 +86,8 @@ def assimilate(
         lag: How many steps back an observation may revise; 0 is a filter.
         match: The observed name of each grid variable, as in {"air": "tas"}. By default the same
             name, or else the same standard name.
+        columns: The column of a table for any of the roles "time", "lat", "lon", "station",
+            "variable", "value", "units" and "flag", as in {"time": "valid"}.
         operators: For an observed variable that the grid lacks, a function of the grid's variables
             by name, as in {"speed": lambda u, v: torch.hypot(u, v)}. It takes torch tensors in the
             grid's units, and gives the observed units.
@@ -109,7 +113,11 @@ def assimilate(
     ds = on_valid_times(ds) if isinstance(model, Dynamics) else ds
     given = resolved(model, ds)
     reading: dict[str, Any] = {"match": match, "error": error, "good_flags": good_flags}
-    reading |= {"operators": operators, "keep_places": feedback or restart is not None}
+    reading |= {
+        "columns": columns,
+        "operators": operators,
+        "keep_places": feedback or restart is not None,
+    }
 
     def read(gridded: Gridded, *, may_lack: bool = False) -> ObservationTable:
         return ingest(gridded, obs, may_lack=may_lack, **reading)

@@ -46,7 +46,9 @@ def cross_validate(
     if stray := set(options) & set(NOT_FOR_FOLDS):
         raise ValueError(f"cross_validate() takes no {listed(stray)}. Leave it out.")
     folds = whole_number("folds", folds, 2)
-    table = read_observations(obs, good_flags=options.pop("good_flags", None))
+    table = read_observations(
+        obs, **{name: options.pop(name, None) for name in ("columns", "good_flags")}
+    )
     fold = spatial_folds(
         table, ds, folds, whole_number("blocks", blocks or BLOCKS_IN_A_FOLD * folds, folds)
     )

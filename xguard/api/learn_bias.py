@@ -6,11 +6,12 @@ import xarray as xr
 
 from xguard import catalogue
 from xguard.api.inputs import default_model, with_forcing
+from xguard.grid.flags import GoodFlags
 from xguard.observations.bias import FEWEST_FOR_STATION
 from xguard.observations.feedback import bias_table_of
 from xguard.observations.ingest import ingest
-from xguard.observations.io.provider_flags import GoodFlags
 from xguard.observations.io.sources import Source
+from xguard.observations.io.tables import Columns
 from xguard.observations.preprocessing import ObservationSettings, beside_the_grid, with_estimates
 from xguard.observations.quantities import Operators
 from xguard.observations.window import AssimilationWindow
@@ -23,6 +24,7 @@ def learn_bias(
     *,
     model: catalogue.ModelLike | None = None,
     match: Mapping[Hashable, Hashable] | None = None,
+    columns: Columns = None,
     operators: Operators | None = None,
     good_flags: GoodFlags = None,
     qc: bool = True,
@@ -34,7 +36,13 @@ def learn_bias(
     given = catalogue.resolve(model, ds)
     gridded, forcing = with_forcing(ds, given, None)
     table = ingest(
-        gridded, obs, operators=operators, match=match, good_flags=good_flags, keep_places=True
+        gridded,
+        obs,
+        operators=operators,
+        match=match,
+        columns=columns,
+        good_flags=good_flags,
+        keep_places=True,
     )
     used = given or default_model(gridded, gridded.steps, forcing)
     transform = StateTransform(gridded, used, forcing)

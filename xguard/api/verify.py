@@ -8,10 +8,11 @@ import xarray as xr
 
 from xguard import catalogue
 from xguard.diagnostics.statistics import Thresholds
+from xguard.grid.flags import GoodFlags
 from xguard.observations.bias_table import BiasTable
 from xguard.observations.given_errors import Error
-from xguard.observations.io.provider_flags import GoodFlags
 from xguard.observations.io.sources import Source
+from xguard.observations.io.tables import Columns
 from xguard.verification.ensemble import ScoredEnsemble
 from xguard.verification.grid_pairs import as_grid, grid_pairs
 from xguard.verification.scores import By, regions_in, score_and_report
@@ -28,6 +29,7 @@ def verify(
     error: Error = None,
     bias: BiasTable | None = None,
     match: Mapping[Hashable, Hashable] | None = None,
+    columns: Columns = None,
     good_flags: GoodFlags = None,
     qc: bool = True,
     model: catalogue.ModelLike | None = None,
@@ -35,7 +37,7 @@ def verify(
     """Scores over the times and places that both have; lazy if the ensemble is.
 
     A variable `air` gives `air_rmse`, `air_bias`, `air_crps`, `air_spread_skill` and so on. Cells
-    are weighted by area. `match`, `good_flags` and `qc` are as for `assimilate`.
+    are weighted by area. `match`, `columns`, `good_flags` and `qc` are as for `assimilate`.
 
     Args:
         reference: A field on the ensemble's grid, or any observations that `assimilate` takes.
@@ -57,6 +59,14 @@ def verify(
         pairs = grid_pairs(scored, grid, error, regions)
     else:
         pairs, details = station_pairs(
-            scored, reference, bias, regions, error=error, match=match, good_flags=good_flags, qc=qc
+            scored,
+            reference,
+            bias,
+            regions,
+            error=error,
+            match=match,
+            columns=columns,
+            good_flags=good_flags,
+            qc=qc,
         )
     return score_and_report("verify", scored, pairs, details, by, thresholds, interval)

@@ -99,7 +99,7 @@ class Filter(ABC):
     def _recovered(self, prior: Prior, state: State, step: Step, noise: Noise) -> State:
         """Widen a diverged ensemble, since no update moves one that is sure of the wrong state."""
         share, past = state.adaptive.monitor.needed_variance, state.past(self.lag)
-        climate = prior.start(step.phase - step.pace, noise.at(step.time, Purpose.RECOVERY))
+        climate = prior.start(step.phase[:, :2] - step.pace, noise.at(step.time, Purpose.RECOVERY))
         latest = mixed_with_climate(state.history[:, -prior.order :], climate, share)
         state = state.revised([*past[: -prior.order], *latest.unbind(1)], self.lag)
         # The inflation that a lost state ran up would keep members far from any that are possible.
@@ -150,7 +150,7 @@ class Filter(ABC):
             state = state.adapted(monitor=DivergenceMonitor())
         elif kriges:
             normal = noise.at(step.time, Purpose.KRIGING)
-            phases = torch.cat([step.phase - step.pace, step.phase])
+            phases = torch.cat([step.phase[:, :2] - step.pace, step.phase[:, :2]])
             normal = centred(normal) if together else normal
             frame = prior.kriged(known, state.history[:, -1], phases, normal)
             state, frame = self._by_ensemble(

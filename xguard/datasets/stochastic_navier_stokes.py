@@ -5,7 +5,7 @@ import xarray as xr
 from scipy import fft
 
 from xguard.datasets.simulation import cached, generator, labelled
-from xguard.datasets.time_stepping import etdrk4
+from xguard.datasets.time_stepping import Stepper, etdrk4
 
 VISCOSITY, DRAG, FRAME_STEP = 1e-3, 0.1, 0.5
 # These are wavenumbers along y and x. Each has a sine and a cosine.
@@ -14,6 +14,29 @@ SOLVED_ON = {32: 96, 64: 128, 128: 256}  # These are points along a side.
 POINTS_PER_SUBSTEP = 6
 BURN_IN = 60  # This many frames, six times the memory of the energy, are dropped.
 SHIPPED_POINTS = 32
+
+
+def vorticity_step(
+    like: np.ndarray, dt: float, viscosity: float, drag: float, forcing: np.ndarray | None = None
+) -> Stepper:
+    """Return a step of the Fourier modes of fields `like` this one, with any steady `forcing`.
+
+    It is pseudo-spectral, with the two-thirds rule.
+    """
+    size, source = like.shape[-1], 0 if forcing is None else fft.rfft2(forcing.astype(like.dtype))
+    ky, kx = np.meshgrid(fft.fftfreq(size, 1 / size), fft.rfftfreq(size, 1 / size), indexing="ij")
+    squared, kept = kx**2 + ky**2, np.maximum(abs(kx), abs(ky)) < size / 3
+    spectral = np.result_type(like.dtype, np.complex64)
+    velocity = (np.stack([1j * ky, -1j * kx]) / np.maximum(squared, 1)).astype(spectral)
+    shear, strain = ((kept * k).astype(like.dtype) for k in (kx**2 - ky**2, kx * ky))
+
+    def advection(modes: np.ndarray) -> np.ndarray:
+        """Advect in the form of Basdevant (1983), which takes four transforms."""
+        u, v = fft.irfft2(velocity * modes, overwrite_x=True)
+        return shear * fft.rfft2(u * v) + strain * fft.rfft2((v - u) * (v + u)) + source
+
+    step = etdrk4((-viscosity * squared - drag).astype(like.dtype), advection, dt)
+    return lambda modes: step(kept * modes)
 
 
 def integrate(
@@ -28,24 +51,11 @@ def integrate(
 ) -> np.ndarray:
     """The path (cases, frames, points, points) from `start` (cases, n, n), after `skip` frames.
 
-    Pseudo-spectral, with the two-thirds rule. Half of a substep's forcing comes before it and half
-    after. Without `rng` there is none.
+    Half of a substep's forcing comes before it and half after. Without `rng` there is none.
     """
     size = start.shape[-1]
-    substeps = size // POINTS_PER_SUBSTEP
-    ky, kx = np.meshgrid(fft.fftfreq(size, 1 / size), fft.rfftfreq(size, 1 / size), indexing="ij")
-    squared, kept = kx**2 + ky**2, np.maximum(abs(kx), abs(ky)) < size / 3
-    spectral = np.result_type(start.dtype, np.complex64)
-    velocity = (np.stack([1j * ky, -1j * kx]) / np.maximum(squared, 1)).astype(spectral)
-    shear, strain = ((kept * k).astype(start.dtype) for k in (kx**2 - ky**2, kx * ky))
-
-    def advection(modes: np.ndarray) -> np.ndarray:
-        """Advect in the form of Basdevant (1983), which takes four transforms."""
-        u, v = fft.irfft2(velocity * modes, overwrite_x=True)
-        return shear * fft.rfft2(u * v) + strain * fft.rfft2((v - u) * (v + u))
-
-    damping = (-viscosity * squared - drag).astype(start.dtype)
-    step, forced = etdrk4(damping, advection, FRAME_STEP / substeps), tuple(np.transpose(FORCED))
+    substeps, forced = size // POINTS_PER_SUBSTEP, tuple(np.transpose(FORCED))
+    step = vorticity_step(start, FRAME_STEP / substeps, viscosity, drag)
 
     def kicked(modes: np.ndarray, own: np.random.Generator | None) -> np.ndarray:
         if own:
@@ -56,7 +66,7 @@ def integrate(
     path = np.empty((len(start), frames, points or size, points or size), start.dtype)
     # One case at a time stays in the processor's cache.
     for case, own in enumerate(rng.spawn(len(start)) if rng else [None] * len(start)):
-        modes = kept * fft.rfft2(start[case])
+        modes = fft.rfft2(start[case])
         for frame in range(-skip, frames):
             for _ in range(substeps):
                 modes = kicked(step(kicked(modes, own)), own)

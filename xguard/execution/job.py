@@ -27,7 +27,7 @@ from xguard.execution.progress import compute_with_progress, current_client
 from xguard.execution.store import Store, inputs_of
 from xguard.execution.zarr_writer import ZarrWriter
 from xguard.files import locked
-from xguard.grid.output import field_of
+from xguard.grid.output import Elements
 from xguard.observations.quantities import Quantity
 from xguard.priors.external import Stepping
 from xguard.priors.follmer import SDE
@@ -227,16 +227,14 @@ def _stored(
         details = {"store": f"{store.path} was already finished"}
         return Outcome(store.reopened(skeleton, names), details=details, ran=False)
 
-    elements = np.arange(gridded.size).reshape(1, 1, 1, -1)
     fields, frames = {}, math.gcd(chunking.frames, *accumulate(lengths[:-1]))
     for name in names:
         space = [dim for dim in skeleton[name].dims if dim in gridded.axes.space]
-        order = field_of(elements, gridded, name).values
-        fields[name] = order.reshape(order.shape[order.ndim - len(space) :])
+        fields[name] = Elements.of(gridded, name)
         cases = skeleton[name].shape[1 : -1 - len(space)]
         sizes = chunking.member_chunks[0], *(1 for _ in cases), frames
         sizes = tuple(min(n, most) for n, most in zip(sizes, skeleton[name].shape, strict=False))
-        skeleton[name].encoding["chunks"] = sizes + fields[name].shape
+        skeleton[name].encoding["chunks"] = sizes + fields[name].index.shape
     store.begin(skeleton, names, identity)
     graph = build(chunking, ZarrWriter(store.unfinished, store.progress, fields, cases))
     wanted = _last_states(graph) if history else [], _diagnostics(graph)

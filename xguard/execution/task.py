@@ -154,7 +154,8 @@ def _step(run: Run, row: int, shared: SharedInputs, prior: Prior, noise: Noise) 
     phase, number = torch.tensor(run.phase_at(row, len(noise.members))), run.steps[row]
     climatology, device = shared.climatology, noise.device
     pace = torch.tensor(shared.pace).to(device)
-    step = Step(int(run.times[row, 0]), phase[:, :2].to(device), pace)
+    timed = torch.cat([phase[:, :2], phase[:, 2 + prior.geometry.size :]], 1)
+    step = Step(int(run.times[row, 0]), timed.to(device), pace)
     if run.likelihoods and len((likelihoods := run.likelihoods.between(number, number + 1)).step):
         given = shared.pace, prior.geometry.cells, shared.quantities, shared.error_root
         likelihood = likelihoods.standardised(climatology, phase, *given)

@@ -10,6 +10,7 @@ import torch
 
 from xguard.assimilation.state import AdaptiveState, State
 from xguard.execution.task import sample_block
+from xguard.grid.output import Elements
 from xguard.priors import storage
 
 
@@ -25,13 +26,12 @@ class Chain(NamedTuple):
 class ZarrWriter:
     """Writes to the store `path`, which has (members, *cases, steps, *space) for each of `fields`.
 
-    `fields` gives the element of a state at each place in space. The folder `progress` gets a file
-    for each chain of tasks. No two chains share a chunk.
+    The folder `progress` gets a file for each chain of tasks. No two chains share a chunk.
     """
 
     path: Path
     progress: Path
-    fields: Mapping[str, np.ndarray]
+    fields: Mapping[str, Elements]
     cases: tuple[int, ...]
 
     def _file(self, chain: Chain) -> Path:
@@ -58,7 +58,7 @@ class ZarrWriter:
             array: Any = zarr.open_array(self.path, path=name, mode="r+", zarr_format=2)
             for row, values in enumerate(block.swapaxes(0, 1), chain.trajectory):
                 case = map(int, np.unravel_index(row, self.cases) if self.cases else ())
-                array[members, *case, steps] = values.take(elements, -1)
+                array[members, *case, steps] = elements.take(values)
         learned = state.adaptive.to_arrays().items()
         tensors = {
             "history": state.history,

@@ -3,13 +3,17 @@
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import cf_xarray  # noqa: F401  (registers .cf)
 import cftime
+import pandas as pd
 import xarray as xr
 
 from xguard.arguments import listed
+from xguard.grid.flags import is_flag
+from xguard.grid.units import converts
 
 UNNAMED = "unnamed"
 MEMBER_DIMS = ("realization", "member", "number", "member_id")
@@ -33,7 +37,49 @@ def as_dataset(data: xr.Dataset | xr.DataArray) -> xr.Dataset:
         raise TypeError(f"Expected an xarray Dataset or DataArray, got {type(data).__name__}.")
     ds = xr.decode_cf(data.copy(), decode_timedelta=False)
     # A file opened with chunks has lazy coordinates, and nothing can be grouped or placed by those.
-    return ds.assign_coords({n: c.variable.compute() for n, c in ds.coords.items() if c.chunks})
+    ds = ds.assign_coords({n: c.variable.compute() for n, c in ds.coords.items() if c.chunks})
+    return _with_fixed_positions(_with_dates(_with_one_version(ds)))
+
+
+def _with_one_version(ds: xr.Dataset) -> xr.Dataset:
+    """Merge final and preliminary data that lie along `expver`. The final ones come first."""
+    if "expver" not in ds.dims:
+        return ds
+    first, *others = (ds.isel(expver=i, drop=True) for i in ds["expver"].values.argsort())
+    with xr.set_options(keep_attrs=True):
+        return reduce(xr.Dataset.fillna, others, first)
+
+
+def _with_dates(ds: xr.Dataset) -> xr.Dataset:
+    """Parse times that are written as text, as WRF's are."""
+    for name in (name for name in ds.variables if str(name).lower() in NAMES["time"][:-1]):
+        variable = ds.variables[name]
+        if variable.ndim == 1 and variable.size and isinstance(variable.values[0], str | bytes):
+            text = pd.Index(variable.values.astype(str)).str.replace("_", "T")
+            dates = pd.to_datetime(text, format="ISO8601", errors="coerce")
+            if dates.notna().all() and dates.tz is None:
+                ds = ds.drop_vars([name]).assign_coords({name: (variable.dims, dates.to_numpy())})
+    return ds
+
+
+def _with_fixed_positions(ds: xr.Dataset) -> xr.Dataset:
+    """Keep one copy of a map of positions that is repeated for every time, as WRF's are."""
+    named = {*NAMES["latitude"], *NAMES["longitude"]}
+    for name in (n for n, v in ds.variables.items() if v.ndim == 3 and str(n).lower() in named):
+        variable = ds.variables[name]
+        if str(variable.dims[0]).lower() in NAMES["time"] and variable.size:
+            first, last = variable[0].compute(), variable[-1].compute()
+            if first.equals(last):  # Those of a swath or a moving nest differ.
+                ds = ds.drop_vars([name]).assign_coords({name: first})
+    return ds
+
+
+def is_time_offset(variable: xr.DataArray) -> bool:
+    """Return whether it holds each pixel's time, counted from that of its file."""
+    named = re.search(r"(^|_)d_?time$|time_(offset|diff)|delta_time", str(variable.name).lower())
+    return bool(named) and (
+        variable.dtype.kind == "m" or converts(variable.attrs.get("units"), "s")
+    )
 
 
 def holds_dates(variable: xr.DataArray) -> bool:
@@ -140,7 +186,7 @@ def find_axes(ds: xr.Dataset) -> Axes:
     fields = {
         v: tuple(d for d in ds[v].dims if d not in (time_dim, member, trajectory))
         for v in varying
-        if ds[v].dtype.kind in "fiu" and "flag_meanings" not in ds[v].attrs
+        if ds[v].dtype.kind in "fiu" and not (is_flag(v, ds.variables[v]) or is_time_offset(ds[v]))
     }
     space = max(fields.values(), key=len, default=())
     extended = [d for d in space if ds.sizes[d] > 1]

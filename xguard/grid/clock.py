@@ -2,7 +2,7 @@
 
 import datetime as dt
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,11 +26,17 @@ NO_TIE = 0.123
 # This is an average month in seconds. A step that is a multiple stands for calendar months.
 MONTH = 2629746.0
 DRIFT = 3 * DAY  # Labels in the middle of months of unequal length wander by up to this.
+# Each key is the days in a composite, and the months after which they start afresh. Each value is
+# the number of composites in those months.
+COMPOSITES = {(10, 1): 3, (5, 1): 6, (5, 12): 73, (8, 12): 46, (16, 12): 23}
 ROUNDED_DATES = 600.0  # Dates stored as float32 can be off by this many seconds.
 EXACT_TIME = re.compile(r":\d\d(?:\.\d+|\s?(?:Z|UTC|[-+]\d\d(?::?\d\d)?)$)")
 
 
 def describe_step(step: float, calendar: str | None) -> str:
+    for (days, months), count in COMPOSITES.items():
+        if calendar and step == MONTH * months / count:
+            return f"{days}-day composites"
     if calendar and step % MONTH == 0:
         return f"{step / MONTH:g} month{'s' * (step > MONTH)}"
     return str(dt.timedelta(seconds=step)).removesuffix(", 0:00:00") if calendar else f"{step:g}"
@@ -74,7 +80,8 @@ class Clock:
         label = self.labels(np.array([index]))[0]
         if self.calendar is None:
             return f"{label:g}" if self.like.dtype.kind == "f" else str(label)
-        return str(label).replace("T", " ")[: 16 if self.step % DAY and self.step % MONTH else 10]
+        timed = self.step % DAY and not isinstance(self, CalendarClock)
+        return str(label).replace("T", " ")[: 16 if timed else 10]
 
     def keys(self, index: np.ndarray) -> np.ndarray:
         """Return integers that name each valid time, wherever the dataset begins."""
@@ -181,12 +188,98 @@ def _timestamp(label: Any) -> pd.Timestamp:
     return pd.Timestamp(np.asarray(label)[()])
 
 
-@dataclass(frozen=True, eq=False)
-class MonthClock(Clock):
-    """A clock of whole months, which counts as if they were of equal length.
+class CalendarClock(Clock):
+    """A clock whose steps follow the calendar, and which counts as if they were of equal length.
 
-    `origin` is the middle of the months of frame 0, and `like` is that frame's label. If it is
-    `centred`, each label is in the middle of its months.
+    Each frame is a mean over its period, and `origin` is the middle of that of frame 0.
+    """
+
+    def steps_in(self, lead: Any, name: str = "lead") -> int:
+        if isinstance(lead, bool) or not isinstance(lead, int | np.integer) or lead < 1:
+            raise ValueError(
+                f"{name}={lead!r}: the steps are calendar months or parts of them, which differ in "
+                "length. Give a positive number of steps."
+            )
+        return int(lead)
+
+    def _within(self, start: float, end: float) -> tuple[int, int]:
+        dates = to_labels(np.array([start, end]), self.like)
+        near = np.round(self.position(dates)).astype(int)[:, None] + np.arange(-2, 3)
+        before, after = (to_numbers(self.labels(row)) for row in near)
+        return int(near[0][before >= start][0]), int(near[1][after <= end][-1])
+
+
+@dataclass(frozen=True, eq=False)
+class CompositeClock(CalendarClock):
+    """A clock of periods of so many `days`, which start afresh after so many `months`.
+
+    Dekads do so each month, and a satellite's 8-day composites each year. `like` is the label of
+    frame 0, and all labels keep its place in their period.
+    """
+
+    days: int = 10
+    months: int = 1
+
+    @property
+    def count(self) -> int:
+        return COMPOSITES[self.days, self.months]
+
+    def _split(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Split dates into periods since 1970, and seconds into the period."""
+        month, seconds = split_months(labels)
+        cycle = month // self.months
+        seconds = seconds + month_starts(month, labels) - month_starts(cycle * self.months, labels)
+        within = np.minimum(np.nan_to_num(seconds) // (self.days * DAY), self.count - 1)
+        return cycle * self.count + within.astype(int), seconds - within * self.days * DAY
+
+    def _start(self, period: np.ndarray, like: np.ndarray) -> np.ndarray:
+        cycle, within = np.divmod(period, self.count)
+        return month_starts(cycle * self.months, like) + within * self.days * DAY
+
+    def _length(self, period: np.ndarray, like: np.ndarray) -> np.ndarray:
+        return self._start(period + 1, like) - self._start(period, like)
+
+    def position(self, labels: np.ndarray) -> np.ndarray:
+        period, seconds = self._split(labels)
+        return period + seconds / self._length(period, labels) - self.origin / self.step
+
+    def index_of(self, labels: np.ndarray) -> np.ndarray:
+        return (self._split(labels)[0] - self._split(self.like)[0]).astype(float)
+
+    def labels(self, index: np.ndarray) -> np.ndarray:
+        return self.moved(self.like, np.asarray(index))[:, 0]
+
+    def moved(self, labels: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        period, seconds = self._split(labels)
+        left, later = self._length(period, labels) - seconds, period + steps[:, None].astype(int)
+        ends, begun = self._start(later + 1, labels), self._start(later, labels) + seconds
+        return to_labels(np.where(left <= DAY, ends - left, np.minimum(begun, ends - DAY)), labels)
+
+    def seconds(self, index: np.ndarray) -> np.ndarray:
+        return self._length(self._split(self.like)[0] + index, self.like)
+
+
+def composite_clock(labels: np.ndarray, step: float | None) -> CompositeClock | None:
+    """Return the clock of composites that `labels` lie on, if they have that `step` or no other."""
+    gaps = np.diff(np.sort(to_numbers(labels)))
+    for (days, months), count in COMPOSITES.items():
+        own = MONTH * months / count
+        uneven = len(gaps) and bool((gaps % (days * DAY)).any()) and np.median(gaps) == days * DAY
+        if step == own or (step is None and uneven):
+            clock = CompositeClock(0.0, own, labels[:1], days, months)
+            clock = replace(clock, origin=own * (int(clock._split(clock.like)[0][0]) + 0.5))
+            index = clock.index_of(labels)
+            near = np.abs(to_numbers(clock.labels(index)) - to_numbers(labels)) <= DRIFT / 2
+            if near.all() and len(np.unique(index)) == len(index):
+                return clock
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class MonthClock(CalendarClock):
+    """A clock of whole months. `like` is the label of frame 0.
+
+    If it is `centred`, each label is in the middle of its months.
     """
 
     centred: bool = False
@@ -224,20 +317,6 @@ class MonthClock(Clock):
     def phase(self, index: np.ndarray) -> np.ndarray:
         middle = np.round(2 * self.origin / MONTH) / 2 + self.months * index
         return np.stack([middle / 12, np.zeros(len(index))], 1)
-
-    def steps_in(self, lead: Any, name: str = "lead") -> int:
-        if isinstance(lead, bool) or not isinstance(lead, int | np.integer) or lead < 1:
-            raise ValueError(
-                f"{name}={lead!r}: the steps are calendar months, which differ in length. Give a "
-                "positive number of steps."
-            )
-        return int(lead)
-
-    def _within(self, start: float, end: float) -> tuple[int, int]:
-        dates = to_labels(np.array([start, end]), self.like)
-        near = np.round(self.position(dates)).astype(int)[:, None] + np.arange(-2, 3)
-        before, after = (to_numbers(self.labels(row)) for row in near)
-        return int(near[0][before >= start][0]), int(near[1][after <= end][-1])
 
 
 def _length(month: np.ndarray, like: np.ndarray) -> np.ndarray:
@@ -293,6 +372,8 @@ def find_clock(
             "The time axis has missing or repeated labels. Drop them, as with "
             "ds.drop_duplicates('time')."
         )
+    if calendar and (composites := composite_clock(labels, step)):
+        return composites, composites.index_of(labels).astype(np.int64)
     if len(gaps):
         monthly = calendar and gaps.min() > 0.9 * MONTH and (step is None or step % MONTH == 0)
         months = months_apart(labels) if monthly else 0

@@ -1,5 +1,6 @@
 """Read a standard deviation of the grid's values, in the forms that users give it."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,5 +43,6 @@ def deviations_on(gridded: Gridded, given: Any, argument: str) -> np.ndarray:
                 f"{argument}= is negative or missing at some cells of {name!r}. Give it on the "
                 "grid's own coordinates."
             )
-        parts.append(np.nan_to_num(values))
+        turn = gridded.turns.get(name)
+        parts += [np.nan_to_num(values) * math.tau / turn] * 2 if turn else [np.nan_to_num(values)]
     return np.concatenate(parts).astype(float)

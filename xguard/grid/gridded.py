@@ -17,11 +17,14 @@ from xguard.grid.axes import (
     with_standard_axes,
 )
 from xguard.grid.calendars import DAY, calendar_of, to_numbers
-from xguard.grid.clock import MonthClock, find_clock
+from xguard.grid.cleaning import Cleaner
+from xguard.grid.clock import find_clock
+from xguard.grid.directions import components, full_turn
+from xguard.grid.intervals import Interval, interval_of
 from xguard.grid.placeholders import require_no_marks
 from xguard.grid.signature import Signature
 from xguard.grid.structured import place_grid
-from xguard.grid.units import conversion_between
+from xguard.grid.units import ALIASES, conversion_between
 from xguard.grid.variables import is_rain
 from xguard.grid.vertical import Vertical
 
@@ -37,7 +40,8 @@ class Gridded:
 
     A state is a row of channels, each a field on the grid: one for each level of each variable.
     `channels` holds each variable's. The variables named in `forcing` are no part of it. Each of
-    the `parameters`, which has no space dimension, is a channel with one value everywhere.
+    the `parameters`, which has no space dimension, is a channel with one value everywhere. A
+    direction, whose whole turn is in `turns`, has channels for its cosine and then for its sine.
     """
 
     def __init__(
@@ -68,7 +72,14 @@ class Gridded:
                 )
         layered = [v for v in self.variables if self.axes.level in self.ds[v].dims]
         self.levels = {str(variable): heights.tolist() for variable in layered}
-        counts = [len(heights) if v in layered else 1 for v in self.variables]
+        # A model from before directions were known keeps them as plain numbers.
+        turns = {v: full_turn(self.ds[v]) for v in self.variables if v not in self.parameters}
+        known = {v: turn for v, turn in turns.items() if not signature or v in signature.directions}
+        self.turns = {v: turn or 360.0 for v, turn in known.items() if turn or signature}
+        counts = [
+            (len(heights) if v in layered else 1) * (1 + (v in self.turns)) for v in self.variables
+        ]
+        self._cleaners = {v: Cleaner(self.ds, v, self.axes.time_dim) for v in self.variables}
         self.channels = [range(sum(counts[:i]), sum(counts[: i + 1])) for i in range(len(counts))]
         # This holds each channel's variable.
         self.variable_of = np.repeat(np.arange(len(counts)), counts)
@@ -106,7 +117,11 @@ class Gridded:
     def field(self, variable: Hashable) -> xr.DataArray:
         """Return a variable, with its time called "time" in `cell_methods`."""
         names = dict.fromkeys((self.axes.time, self.axes.time_dim), "time")
-        return self.ds[variable].assign_attrs(with_standard_axes(self.ds[variable].attrs, names))
+        attrs = with_standard_axes(self.ds[variable].attrs, names)
+        # ECMWF's monthly means of daily totals keep the units of a total.
+        if attrs.get("GRIB_stepType") == "avgad" and "units" in attrs:
+            attrs["units"] = f"({ALIASES.get(attrs['units'], attrs['units'])}) day-1"
+        return self.ds[variable].assign_attrs(attrs)
 
     def units(self, variable: Hashable) -> str | None:
         units = self.ds[variable].attrs.get("units")
@@ -115,7 +130,9 @@ class Gridded:
     def from_model_units(self, signature: Signature) -> np.ndarray:
         """Return the factors and offsets, (2, state), that take the model's units to these."""
         pairs = [
-            conversion_between(
+            (1.0, 0.0)
+            if variable in self.turns
+            else conversion_between(
                 self.ds[variable].assign_attrs(units=units),
                 self.ds[variable],
                 f"The model's {name!r}",
@@ -172,22 +189,13 @@ class Gridded:
         """Return the dataset's own labels of `steps`, which must exist."""
         return self.ds[self.axes.time].values[self._rows[np.searchsorted(self.steps, steps)]]
 
-    def time_method(self, variable: Hashable) -> str | None:
-        """Say what a frame is over its step, such as "mean", or None if the dataset does not."""
-        method = time_method(self.field(variable).attrs)
-        if method is None and is_rain(self.ds[variable]):
-            return "sum"
-        return method or ("mean" if isinstance(self.clock, MonthClock) else None)
+    def interval(self, variable: Hashable) -> Interval:
+        """Say what time the frames of a variable stand for."""
+        label = self.ds[self.axes.time].values[:1]
+        return interval_of(self.field(variable), self.clock, label, self.edges)
 
-    def interval_centre(self, variable: Hashable) -> float:
-        """Return the steps from a frame's label to the middle of the time that it stands for."""
-        if self.time_method(variable) in (None, "point") or isinstance(self.clock, MonthClock):
-            return 0.0
-        if self.edges is not None:
-            label = to_numbers(self.ds[self.axes.time].values[:1])[0]
-            return float(to_numbers(self.edges).mean() - label) / self.clock.step
-        whole_days = self.clock.step % DAY == 0 and self.clock.origin % DAY == 0
-        return 0.5 if self.clock.calendar and whole_days else 0.0
+    def time_method(self, variable: Hashable) -> str | None:
+        return self.interval(variable).method
 
     def states(self, steps: np.ndarray, trajectory: int, member: int | None = None) -> Any:
         """Read the frames at `steps`, which must exist, as (members, steps, state).
@@ -205,14 +213,13 @@ class Gridded:
         members = 1 if self.members is None or member is not None else len(self.members)
         if member is not None:
             chosen[axes.member] = [member]
-        blocks = []
+        blocks: list[Any] = []
         for name in self.variables:
-            field = self.ds[name].variable.isel(chosen, missing_dims="ignore")
-            field = field if field.chunks else field.compute()
             sizes = {axes.member or "realization": members, axes.time_dim: len(rows)}
-            blocks.append(self.flat(field, sizes))
-        states = np.concatenate(blocks, 2)
-        return np.where(abs(states) < UNMASKED_FILL, states, np.nan)
+            values = self.flat(self._cleaners[name](chosen), sizes)
+            values = np.where(abs(values) < UNMASKED_FILL, values, np.nan)
+            blocks += components(values, self.turns[name]) if name in self.turns else [values]
+        return np.concatenate(blocks, 2)
 
     def static(self, name: Hashable) -> np.ndarray:
         """Read a field that does not change, as (cells,)."""

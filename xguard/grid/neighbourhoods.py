@@ -18,9 +18,9 @@ DENSER = 4  # Each subset brings the density to this multiple of the one before.
 
 
 class Neighbourhoods(NamedTuple):
-    """The observations `index` (solves, size), of which each solve's last are its `own`."""
+    """The observations `rows` (solves, size), of which each solve's last are its `own`."""
 
-    index: Tensor
+    rows: Tensor
     own: Tensor
 
 

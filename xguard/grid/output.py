@@ -1,6 +1,7 @@
 """From sampled arrays back to a dataset that is labelled like the input."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import xarray as xr
 
 from xguard.grid.axes import MEMBER_DIMS, bounds_names, bounds_of, holds_dates
 from xguard.grid.calendars import to_labels, to_numbers
-from xguard.grid.clock import STEP_TOLERANCE, MonthClock
+from xguard.grid.clock import STEP_TOLERANCE, CalendarClock
+from xguard.grid.directions import angle, components
 from xguard.grid.gridded import Gridded
 from xguard.version import __version__
 
@@ -55,14 +57,60 @@ def label_ensemble(
     for name in (v for v in ds.data_vars if v in gridded.variables):
         dtype = ds[name].dtype if ds[name].dtype.kind == "f" else np.dtype(np.float32)
         field = field_of(samples, gridded, name).astype(dtype, copy=False)
-        field.attrs = _fresh(ds[name].attrs) | provenance
+        own = {k: v for k, v in _fresh(ds[name].attrs).items() if not k.startswith("flag_")}
+        field.attrs = own | provenance
         field.encoding = {k: v for k, v in ds[name].encoding.items() if k == "grid_mapping"}
         result[name] = field
     return result
 
 
+@dataclass(frozen=True)
+class Elements:
+    """Where a variable lies in a state. `index` is laid out as the input's space is.
+
+    The sine of a direction, which wraps after a `turn`, lies `sines` elements after its cosine.
+    """
+
+    index: xr.Variable
+    turn: float | None
+    sines: int
+
+    @classmethod
+    def of(cls, gridded: Gridded, name: Hashable) -> "Elements":
+        elements = np.arange(gridded.size).reshape(1, 1, 1, -1)
+        index = _laid_out(elements[..., _span(gridded, name)[0]], gridded, name)
+        index = index.isel({dim: 0 for dim in index.dims if dim not in gridded.axes.space})
+        first, second = _span(gridded, name)
+        return cls(index, gridded.turns.get(name), second.start - first.start)
+
+    def take(self, states: np.ndarray) -> np.ndarray:
+        values = states.take(self.index.values, -1)
+        if self.turn is None:
+            return values
+        return angle(values, states.take(self.index.values + self.sines, -1), self.turn)
+
+    def put(self, states: np.ndarray, values: np.ndarray) -> None:
+        if self.turn:
+            values, states[..., self.index.values + self.sines] = components(values, self.turn)
+        states[..., self.index.values] = values
+
+
+def _span(gridded: Gridded, name: Hashable) -> tuple[slice, slice]:
+    """Return the elements of a variable twice, or those of a direction's cosine and sine."""
+    channels, cells = gridded.channels[gridded.variables.index(name)], gridded.grid.cells
+    size = cells * len(channels) // (1 + (name in gridded.turns))
+    first, stop = channels.start * cells, channels.stop * cells
+    return slice(first, first + size), slice(stop - size, stop)
+
+
 def field_of(samples: Any, gridded: Gridded, name: Hashable) -> xr.Variable:
     """Lay out one variable of `samples` (members, trajectories, steps, state) as the input is."""
+    values, sines = (samples[..., own] for own in _span(gridded, name))
+    turn = gridded.turns.get(name)
+    return _laid_out(angle(values, sines, turn) if turn else values, gridded, name)
+
+
+def _laid_out(values: Any, gridded: Gridded, name: Hashable) -> xr.Variable:
     axes, placement, grid, own = (
         gridded.axes,
         gridded.placement,
@@ -70,16 +118,17 @@ def field_of(samples: Any, gridded: Gridded, name: Hashable) -> xr.Variable:
         gridded.ds[name].dims,
     )
     leading = ("realization", "trajectory", axes.time_dim)
-    channels = gridded.channels[gridded.variables.index(name)]
-    values = samples[..., channels.start * grid.cells : channels.stop * grid.cells]
     if name in gridded.parameters:
         # Every cell of the domain has the value, and the others have NaN.
         field = xr.Variable(leading, np.nanmax(values, -1))
         return field if axes.trajectory else field.isel(trajectory=0)
     inverses, shape = dict(zip(placement.dims, placement.inverse, strict=True)), grid.shape
     if axes.level in own:
-        inverses, shape = {axes.level: gridded.level_inverse} | inverses, (len(channels), *shape)
-    field = xr.Variable((*leading, *inverses), values.reshape(*samples.shape[:3], *shape))
+        inverses, shape = (
+            {axes.level: gridded.level_inverse} | inverses,
+            (values.shape[-1] // grid.cells, *shape),
+        )
+    field = xr.Variable((*leading, *inverses), values.reshape(*values.shape[:3], *shape))
     for dim, inverse in inverses.items():
         field = field.isel({dim: _as_slice(inverse)})
     if axes.trajectory is None:
@@ -149,7 +198,7 @@ def _with_time(
             nearest = np.searchsorted(steps, position - STEP_TOLERANCE).clip(max=len(steps) - 1)
             same = np.abs(steps[nearest] - position) < STEP_TOLERANCE / 10
             labels[nearest[same]] = given[same]
-    if isinstance(clock, MonthClock):  # A monthly record's labels may follow no simple rule.
+    if isinstance(clock, CalendarClock):  # A monthly record's labels may follow no simple rule.
         own = np.isin(steps, gridded.steps)
         labels[own] = gridded.labels(steps[own])
     steps, labels = steps[repeats], labels[repeats]
@@ -171,7 +220,7 @@ def _with_time(
 
     if reference is not None:
         period, start = _periods(gridded, steps - reference), gridded.labels(np.array([reference]))
-        if isinstance(clock, MonthClock):
+        if isinstance(clock, CalendarClock):
             period = to_labels(to_numbers(labels) - to_numbers(start), period)
         for name, dims, data in zip(
             FORECAST_COORDINATES, ((axes.time_dim,), ()), (period, start[0]), strict=True

@@ -34,6 +34,7 @@ class Signature:
     forcing: dict[str, str | None] = field(default_factory=dict)
     lag: int = 1
     parameters: tuple[str, ...] = ()
+    directions: tuple[str, ...] = ()  # The state holds the cosine and the sine of each of these.
 
     def days_from_known(self, clock: Clock, index: np.ndarray) -> np.ndarray:
         """Return how far each step lies outside the seasons of the record, or zero within them."""
@@ -69,6 +70,7 @@ class Signature:
         optional = {
             "levels": self.levels,
             "forcing": self.forcing,
+            "directions": self.directions,
             "lag": self.lag > 1 and self.lag,
         }
         return header | {key: value for key, value in optional.items() if value}, arrays
@@ -87,6 +89,7 @@ class Signature:
             header.get("levels", {}),
             header.get("forcing", {}),
             header.get("lag", 1),
+            directions=tuple(header.get("directions", ())),
         )
 
 

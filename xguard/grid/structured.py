@@ -4,11 +4,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyproj
 import xarray as xr
 
 from xguard.arguments import listed
 from xguard.grid.axes import Axes, find
+from xguard.grid.positions import completed_positions, from_projection, unit_vectors
 
 EARTH_RADIUS = 6371.0  # It is in kilometres.
 CELL_TOLERANCE = 5e-3  # Labels stored as float32 differ by less than this share of a cell.
@@ -135,11 +135,6 @@ class Placement:
         return replace(self.grid, periodic=tuple(wraps))
 
 
-def unit_vectors(lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
-    lat, lon = np.radians(lat), np.radians(lon)
-    return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
-
-
 def place_grid(ds: xr.Dataset, axes: Axes) -> Placement:
     """Find the canonical grid of `ds`, and how its own labels are ordered on that."""
     extended = [d for d in axes.space if ds.sizes[d] > 1 and d != axes.level]
@@ -176,12 +171,12 @@ def place_grid(ds: xr.Dataset, axes: Axes) -> Placement:
         periodic.append(wraps)
 
     dims, positions = tuple(d for _, _, d in named), None
-    given = unrotated(ds) if lat is None or lon is None else [ds[lat], ds[lon]]
+    given = from_projection(ds) if lat is None or lon is None else [ds[lat], ds[lon]]
     if given:
         both = [part.squeeze(drop=True) for part in xr.broadcast(*given)]
         if set(both[0].dims) == set(dims):
             positions = np.stack([p.transpose(*dims).values[np.ix_(*orders)] for p in both])
-            positions = positions.astype(float) if np.isfinite(positions).all() else None
+            positions = completed_positions(positions)
     grid = Grid(tuple(role for role, _, _ in named), tuple(coordinates), tuple(periodic), positions)
     if grid.curvilinear:
         grid = replace(grid, periodic=(_closes(grid, 0), _closes(grid, 1)))
@@ -209,18 +204,3 @@ def _from_western_edge(longitudes: np.ndarray) -> tuple[np.ndarray, bool]:
     if gaps.max() < 1.5 * np.median(gaps) and len(gaps) > 2:
         return wrapped, True
     return np.where(wrapped < ascending[gaps.argmax()], wrapped + 360, wrapped), False
-
-
-def unrotated(ds: xr.Dataset) -> list[xr.DataArray] | None:
-    """Return each cell's true latitude and longitude, if `ds` has a rotated-pole grid mapping."""
-    mappings = (variable.attrs for variable in ds.variables.values())
-    pole = next((attrs for attrs in mappings if "grid_north_pole_latitude" in attrs), None)
-    names = [ds.cf.standard_names.get(f"grid_{role}") for role in ("latitude", "longitude")]
-    if pole is None or not all(names):
-        return None
-    angles = {key: float(value) for key, value in pole.items() if "north_pole" in key}
-    crs = pyproj.CRS.from_cf({"grid_mapping_name": "rotated_latitude_longitude", **angles})
-    to_true = pyproj.Transformer.from_crs(crs, crs.source_crs, always_xy=True)
-    lat, lon = xr.broadcast(*(ds[found[0]].astype(float) for found in names))
-    east, north = to_true.transform(lon.values, lat.values)
-    return [lat.copy(data=north), lat.copy(data=east)]

@@ -88,7 +88,7 @@ def denoise_frames(prior: Prior, noisy: Tensor, levels: list[float], phase: Tens
 def window_phase(prior: Prior, step: Step, first: Tensor | int) -> Tensor:
     """Return the phases at the end of windows that begin `first` frames after `step`."""
     ahead = torch.as_tensor(first + prior.window - 1, device=step.phase.device)
-    return step.phase + ahead.view(-1, 1) * step.pace
+    return step.phase[:, :2] + ahead.view(-1, 1) * step.pace
 
 
 def unless_diverged(frames: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The learned parts of a prior. Each adds a network's correction to a Gaussian estimate."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +15,38 @@ UNFAMILIAR = 4.0  # Beyond this many standard deviations, a residual is taken to
 JOINT_NOISE = (1e-3, 30.0)  # A `WindowDenoiser` is trained on this range of σ.
 
 
+class DriverMaps(nn.Module):
+    """Turns the forcings at the end of a phase into standardised maps.
+
+    There are `features` of them, each with one value or with one for each of the `cells`. A phase
+    that has none, as when a climate is spun up, gives their mean.
+    """
+
+    def __init__(self, features: int, cells: int, shape: tuple[int, int]) -> None:
+        super().__init__()
+        self.features, self.cells, self.shape = features, cells, shape
+        self.centre: Tensor = nn.Buffer(torch.zeros(features, 1))
+        self.scale: Tensor = nn.Buffer(torch.ones(features, 1))
+
+    def measure(self, drivers: Tensor) -> None:
+        """Set the centre and the scale from a record's `drivers` (frames, features, cells)."""
+        centre = drivers.nanmean((0, 2))[:, None].nan_to_num()
+        scale = (drivers - centre).square().nanmean((0, 2))[:, None].sqrt().nan_to_num()
+        self.centre, self.scale = centre.to(self.centre), scale.where(scale > 0, 1).to(self.scale)
+
+    def forward(self, phase: Tensor) -> Tensor:
+        maps = self.centre.new_zeros(len(phase), self.features, math.prod(self.shape))
+        if phase.shape[1] > 2:
+            drivers = phase[:, -self.features * self.cells :].unflatten(1, (self.features, -1))
+            maps += ((drivers - self.centre) / self.scale).nan_to_num().float()
+        return maps.unflatten(2, self.shape)
+
+
 class StateNetwork(nn.Module):
     """A `Network` between stacks of states (batch, k, state), which knows position and season.
 
     `position` (fields, *shape) holds static maps. `season` turns a phase into the network's inputs.
+    `drivers` holds the first two sizes of any `DriverMaps`, and `maps` counts further inputs.
     """
 
     def __init__(
@@ -33,8 +62,11 @@ class StateNetwork(nn.Module):
         conditions: int,
         maps: int = 0,
         denoiser: bool = False,
+        drivers: Sequence[int] = (),
     ) -> None:
         super().__init__()
+        self.drivers = DriverMaps(drivers[0], drivers[1], geometry.shape) if drivers else None
+        maps += drivers[0] if drivers else 0
         self.truncation, self.season = truncation, season
         self.active = nn.Buffer(geometry.active.flatten(), persistent=False)
         self.position = nn.Buffer(truncation.down(position), persistent=False)
@@ -49,10 +81,15 @@ class StateNetwork(nn.Module):
         if architecture.network != "gated":
             set_edges(self.layers, edges_of(geometry.periodic, polar=geometry.polar))
 
+    def surroundings(self, phase: Tensor, batch: int) -> Tensor:
+        """Return the maps of position and of any forcing."""
+        forced = [self.truncation.down(self.drivers(phase))] if self.drivers else []
+        return torch.cat([own.expand(batch, -1, -1, -1) for own in (self.position, *forced)], 1)
+
     def forward(self, states: Tensor, phase: Tensor, conditions: Tensor | None = None) -> Tensor:
         batch = len(states)
         fields = self.truncation.down(states.reshape(batch, -1, *self.truncation.fine))
-        fields = torch.cat([fields, self.position.expand(batch, -1, -1, -1)], 1)
+        fields = torch.cat([fields, self.surroundings(phase, batch)], 1)
         numbers = self.season(phase).expand(batch, -1)
         if conditions is not None:
             numbers = torch.cat([numbers, conditions.expand(batch, -1)], 1)

@@ -128,7 +128,9 @@ def feedback_table(
     }
     result = places(reports).assign({name: ("obs", values) for name, values in variables.items()})
     units = {
-        gridded.units(names[i]) if i < len(gridded.variables) else None
+        gridded.units(names[i])
+        if i < len(gridded.variables) and names[i] not in gridded.turns
+        else None
         for i in np.unique(reports.variable)
     }
     if len(units) == 1 and None not in units:

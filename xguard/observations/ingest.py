@@ -1,5 +1,6 @@
 """Read the user's sources into the table of observations, in the grid's steps, cells and units."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -9,17 +10,22 @@ import xarray as xr
 
 from xguard.arguments import listed
 from xguard.grid.axes import is_vertical, time_method
+from xguard.grid.directions import components, turn_in
+from xguard.grid.flags import GoodFlags
 from xguard.grid.gridded import Gridded
 from xguard.grid.variables import ground_height
 from xguard.grid.vertical import along_levels
+from xguard.observations.consistency import require_distinct_rows
 from xguard.observations.footprint import boxes
 from xguard.observations.given_errors import Error, given_for, require_positive, standard_error
 from xguard.observations.io.argo import best_estimates
 from xguard.observations.io.cf import SIDES
+from xguard.observations.io.dataframes import UNREAD
 from xguard.observations.io.flattening import flatten
-from xguard.observations.io.provider_flags import GoodFlags, passes, require_flags
+from xguard.observations.io.provider_flags import passes, require_flags
 from xguard.observations.io.roles import vertical_variable
 from xguard.observations.io.sources import Source, open_sources
+from xguard.observations.io.tables import Columns
 from xguard.observations.operator import locate, placing_axes
 from xguard.observations.pairing import EXTREMES, Amount, pair_all
 from xguard.observations.quantities import Operators, Quantity, quantities, require_observed
@@ -58,6 +64,7 @@ def ingest(
     match: Mapping[Hashable, Hashable] | None = None,
     error: Error = None,
     good_flags: GoodFlags = None,
+    columns: Columns = None,
     keep_places: bool = False,
     may_lack: bool = True,
 ) -> ObservationTable:
@@ -66,7 +73,7 @@ def ingest(
     The arguments are those of `assimilate`. `keep_places` keeps each report's own time and place,
     for feedback. Unless the sources `may_lack` one, every name in `operators` must be observed.
     """
-    sources = [] if obs is None else open_sources(obs)
+    sources = [] if obs is None else open_sources(obs, columns)
     known = quantities(gridded, operators)
     if sources and not may_lack:
         require_observed(known, [name for parts in sources for part in parts for name in part])
@@ -83,7 +90,8 @@ def ingest(
             f"error= names {listed(stray)}, but the variables are {listed(names)}. Use those."
         )
 
-    columns: list[dict[str, Any]] = []
+    blocks: list[dict[str, Any]] = []
+    unitless: set[int] = set()
     tables, pairing, steps = [], [], [np.empty(0)]
     for home, found in zip(homes, pairs, strict=True):
         observed = [(known[gridded.variables.index(v)], name) for v, name in found.items()]
@@ -92,7 +100,7 @@ def ingest(
             require_same_kind(part["time"].values, gridded)
             amount = (
                 Amount(1, 0)
-                if quantity.function
+                if quantity.function or variable in gridded.turns
                 else Amount.between(part[name], gridded.field(variable))
             )
             given = given_for(error, quantity.name, name)
@@ -103,22 +111,53 @@ def ingest(
             )
             if (spans_time(part[name]) or amount.observed_sum) and not alike:
                 table = with_intervals(table, name, gridded)
-            own = columns_of(gridded, quantity, table, name, amount, own_error=given is None)
-            own |= {"variable": np.int16(known.index(quantity))}
-            own["source"] = np.int16(len(columns))
-            columns.append(own)
-            tables += [table] * keep_places
+            for component, values in enumerate(_components(gridded, quantity, table, given)):
+                own = columns_of(gridded, quantity, values, name, amount, own_error=given is None)
+                own["layer"] = own["layer"] + component * (len(quantity.channels) // 2)
+                own |= {
+                    "variable": np.int16(known.index(quantity)),
+                    "source": np.int16(len(blocks)),
+                }
+                unitless |= set() if part[name].attrs.get("units") else {len(blocks)}
+                blocks.append(own)
+                tables += [values] * keep_places
             steps += [labelled_steps(gridded, variable, part, name), _covered_steps(own)]
             pairing.append(_pairing(gridded, quantity, part[name], amount))
 
     labelled = np.unique(np.concatenate(steps))
     labelled = labelled[np.isfinite(labelled)].astype(int)
     labels = sources[0][0]["time"].values.ravel() if sources else None
-    rows = as_rows(columns, [str(quantity.name) for quantity in known])
+    rows = as_rows(blocks, [str(quantity.name) for quantity in known])
     flags, read = QCFlags(rows.pop("status").to_numpy()), rows[["variable", "value"]]
     variables, values = (read[name].to_numpy() for name in read)
-    reports = Reports(variables, values, list(dict.fromkeys(pairing)), labelled, labels, tables)
+    reports = Reports(
+        variables,
+        values,
+        list(dict.fromkeys(pairing)),
+        labelled,
+        labels,
+        tables,
+        unitless=frozenset(unitless),
+    )
     return ObservationTable(rows, known, flags, reports).where(flags.status == Status.USED)
+
+
+def _components(
+    gridded: Gridded, quantity: Quantity, table: xr.Dataset, given: Error
+) -> list[xr.Dataset]:
+    """Return the `table` itself, or one each for the cosine and the sine of a direction."""
+    name, variable = table.attrs["name"], gridded.variables[quantity.first_variable]
+    if quantity.function or variable not in gridded.turns:
+        return [table]
+    turn = turn_in(table[name].attrs.get("units")) or gridded.turns[variable]
+    # Codes such as 999 stand for a calm or a variable wind.
+    angles = table[name].values.astype(float)
+    possible = table["_good"].variable & xr.Variable("obs", np.abs(angles) <= turn * 1.001)
+    error = (
+        table["_error"].variable * math.tau / (turn if given is None else gridded.turns[variable])
+    )
+    table = table.assign_coords(_error=error, _good=possible)
+    return [table.assign({name: table[name].copy(data=own)}) for own in components(angles, turn)]
 
 
 def _homes(parts: list[xr.Dataset], wanted: set[Hashable]) -> dict[Hashable, xr.Dataset]:
@@ -146,6 +185,9 @@ def _table(
     axes = ("time", "lat", "lon", *gridded.grid.dims)
     sides = [f"{axis}_{side}" for axis in axes for side in SIDES]
     needed = set(part.variables) & {*axes, *sides, "station", "trajectory", vertical}
+    if fault := part[name].attrs.get(UNREAD):
+        raise ValueError(fault)
+    require_distinct_rows(part, name, needed)
     covered = {dim for label in needed for dim in part.variables[label].dims}
     covered |= {"trajectory", *gridded.placement.dims}
     extra = [d for d in part[name].dims if d not in covered and part.sizes[d] > 1]
@@ -327,7 +369,7 @@ def layers(
 ) -> dict[str, np.ndarray | float]:
     """Find the fractional `layer` among the grid's levels, or else the source's own `level`."""
     vertical, name = table.attrs.get("vertical"), table.attrs.get("name")
-    if not quantity.layered:
+    if not any(argument in gridded.levels for argument in quantity.arguments):
         on_an_axis = any(is_vertical(gridded.ds[dim]) for dim in gridded.placement.dims)
         own = np.nan_to_num(table[vertical].values) if vertical and not on_an_axis else 0.0
         return {"layer": 0.0, "level": own}

@@ -78,7 +78,9 @@ class LikelihoodSeries:
         unit, derived = deviation.sum(1), np.isin(self.quantity, functions)
         # Linear observations come with the forced response already removed.
         if derived.any() and phase.shape[1] > 2:
-            offset[derived] += by_variable(np.resize(phase[0, 2:].numpy(), len(mean)))[derived]
+            offset[derived] += by_variable(np.resize(phase[0, 2 : 2 + size].numpy(), len(mean)))[
+                derived
+            ]
         if derived.any():
             normal = np.random.default_rng(0).standard_normal((CLIMATE_SAMPLES, 1, variables))
             climate = offset[derived] + normal * deviation[derived]

@@ -12,7 +12,8 @@ from scipy.spatial import KDTree
 
 from xguard.arguments import listed
 from xguard.assimilation.likelihood import Likelihood
-from xguard.grid.structured import CELL_TOLERANCE, Grid, unit_vectors
+from xguard.grid.positions import unit_vectors
+from xguard.grid.structured import CELL_TOLERANCE, Grid
 from xguard.observations.quantities import Quantity, evaluate
 
 LEAST_SUPPORT = 0.1  # At least this share of the interpolation weight must fall inside the domain.
@@ -26,10 +27,17 @@ def placing_axes(table: xr.Dataset, grid: Grid) -> tuple[str, ...]:
     for axes in [("lat", "lon")] * grid.curvilinear + [grid.dims]:
         if all(axis in table for axis in axes):
             return axes
+    if "lat" in table and "lon" in table and grid.positions is None:
+        raise ValueError(
+            f"The grid is on {listed(grid.dims)}, with no latitude and longitude for its cells. "
+            "Give it those as coordinates or a grid_mapping, or place the observations by "
+            f"{listed(grid.dims)}."
+        )
     raise ValueError(
         f"The observations have no position: the grid needs "
         f"{listed(('lat', 'lon') if grid.curvilinear else grid.dims)}, and they have "
-        f"{listed(table.variables)}. Rename their coordinates."
+        f"{listed(name for name in table.variables if not str(name).startswith('_'))}. Name those "
+        "in columns=, or pass a list of the stations' places too, as in [values, stations]."
     )
 
 

@@ -1,5 +1,6 @@
 """Which observed variable measures which variable of the grid, and how its units convert."""
 
+import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,9 @@ from xguard.grid.units import as_water, conversion_between
 from xguard.grid.variables import RAIN_STANDARD_NAME, is_rain
 
 EXTREMES = ("minimum", "maximum")
+# The standard names of a vector's components have these words.
+ALONG_THE_GRID = re.compile(r"(^|_)[xy]_(wind|velocity)|^grid_(east|north)ward")
+GEOGRAPHIC = re.compile(r"^(surface_)?(east|north)ward")
 
 Offered = Mapping[Hashable, xr.DataArray]
 """The measurements of one source, by name."""
@@ -29,6 +33,7 @@ def pair_all(
     The `derived` variables have operators of their own, and pair with none.
     """
     offered = [name for source in sources for name in source]
+    match = {variable: _in_long_table(sources, variable, name) for variable, name in match.items()}
     for variable, name in match.items():
         if variable not in gridded.variables or name not in offered:
             raise ValueError(
@@ -46,9 +51,56 @@ def pair_all(
                 f"None of the observed variables ({listed(source)}) has the name or standard_name "
                 f"of a grid variable ({listed(gridded.variables)}). Pair them yourself, as in "
                 f"match={{{variable!r}: {next(iter(alike or source))!r}}}, or give a function of "
-                "them in operators=."
+                "them in operators=. If there is a column for each station, pass a list of their "
+                "places too, as in [values, stations]."
             )
     return pairs
+
+
+def _in_long_table(sources: Sequence[Offered], variable: Hashable, name: Hashable) -> Hashable:
+    """Find the quantity that is meant, if `name` is the one column of a long table's values."""
+    marks = {n: own.attrs.get("long_table", ()) for source in sources for n, own in source.items()}
+    kinds = [n for n, mark in marks.items() if mark and mark[1] == name and name not in marks]
+    meant = [n for n in kinds if str(n).lower() == str(variable).lower()] or kinds
+    if len(meant) > 1:
+        raise ValueError(
+            f"The column {name!r} holds {listed(kinds)}, by the column {marks[kinds[0]][0]!r}. "
+            f"Choose one, as in match={{{variable!r}: {kinds[0]!r}}}."
+        )
+    return meant[0] if meant else name
+
+
+def _standard_name(variable: xr.DataArray) -> str | None:
+    name = str(variable.attrs.get("standard_name", "")).strip()
+    return None if name.lower() in ("", "unknown", "none") else name
+
+
+def _require_one_quantity(
+    gridded: Gridded, own: xr.DataArray, other: xr.DataArray, *, chosen: bool
+) -> None:
+    """Refuse a pair whose standard names conflict. Unless it was `chosen`, any conflict counts."""
+    names = _standard_name(own), _standard_name(other)
+    along = ALONG_THE_GRID.search(names[0] or "") or own.attrs.get("GRIB_uvRelativeToGrid") == 1
+    if (
+        along
+        and gridded.grid.curvilinear
+        and GEOGRAPHIC.search(names[1] or "")
+        and not other.attrs.get("GRIB_uvRelativeToGrid")
+    ):
+        raise ValueError(
+            f"The grid's {own.name!r} is relative to its axes, and the observed {other.name!r} is "
+            f"{names[1]}. Rotate one of the two, and set its standard_name to match."
+        )
+    vectors = all(
+        name and (ALONG_THE_GRID.search(name) or GEOGRAPHIC.search(name)) for name in names
+    )
+    rain = all(RAIN_STANDARD_NAME.fullmatch(name or "") for name in names)
+    if all(names) and names[0] != names[1] and not (chosen or rain or vectors):
+        raise ValueError(
+            f"The grid's {own.name!r} has the standard_name {names[0]}, and the observed "
+            f"{other.name!r} has {names[1]}. If they are alike, give "
+            f"match={{{own.name!r}: {other.name!r}}}."
+        )
 
 
 def _pair(
@@ -79,6 +131,9 @@ def _pair(
         if candidates:
             pairs[variable] = candidates[0]
     for variable, name in pairs.items():
+        _require_one_quantity(
+            gridded, gridded.field(variable), source[name], chosen=variable in match
+        )
         methods = [time_method(v.attrs) for v in (source[name], gridded.field(variable))]
         if (
             variable not in match
@@ -95,7 +150,7 @@ def _pair(
 
 
 def _same_quantity(grid: xr.DataArray, observed: xr.DataArray) -> bool:
-    names = [variable.attrs.get("standard_name") for variable in (grid, observed)]
+    names = [_standard_name(variable) for variable in (grid, observed)]
     rain = is_rain(grid) and all(RAIN_STANDARD_NAME.fullmatch(str(name)) for name in names)
     if names[0] is None or not (rain or names[0] == names[1]):
         return False

@@ -17,6 +17,7 @@ from xguard.observations.background_error import (
     with_background_error,
 )
 from xguard.observations.bias_table import BiasTable, SavedBias, saved_bias
+from xguard.observations.consistency import require_on_time
 from xguard.observations.footprint import averaging, steps_back
 from xguard.observations.likelihood_series import LikelihoodSeries, series_of
 from xguard.observations.operator import model_equivalent, operator_terms
@@ -130,9 +131,12 @@ def beside_the_grid(
     table = replace(table, quantities=with_bounds(table.quantities, transform))
     table = quality_controlled(window.select(table), transform, qc=settings.qc, until=until)
     table = window.between_steps(table, gridded) if settings.between_steps else table
-    operator = averaging(as_intervals(table.rows), table.quantities, gridded, transform.domain)
+    operator = averaging(as_intervals(table.rows), table.quantities, gridded, transform.observable)
     table = replace(table, operator=operator)
-    return table.assign(first_guess=_first_guess(table, transform, window.usable))
+    table = table.assign(first_guess=_first_guess(table, transform, window.usable))
+    if settings.qc:
+        require_on_time(table, transform, window.usable)
+    return table
 
 
 def with_estimates(

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from xguard.grid.variables import is_air_temperature
+from xguard.observations.consistency import require_amounts_in_step, require_like_amounts
 from xguard.observations.footprint import averaging
 from xguard.observations.operator import model_equivalent, operator_terms
 from xguard.observations.superobservations import one_for_each_step
@@ -30,11 +31,14 @@ def quality_controlled(
     table = _beside_climate(table, transform, until)
     table = table.rejecting(np.isnan(table["climate_std"]), Status.OUTSIDE_THE_DOMAIN)
     wild, rows, linear = ~np.isfinite(table["value"]), table.rows, table.linear
-    for own in rows.groupby("source").indices.values() if qc else ():
+    for source, own in rows.groupby("source").indices.items() if qc else ():
         if linear[own[0]]:
-            wild[own] |= _implausible(
-                rows if len(own) == len(rows) else rows.iloc[own], transform, until
-            )
+            part = rows if len(own) == len(rows) else rows.iloc[own]
+            wild[own] |= _implausible(part, transform, until)
+            if part["power"].iloc[0] < 1 and transform.model.prior.has_climate:
+                require_like_amounts(part, transform, stated=source not in table.reports.unitless)
+    if qc:
+        require_amounts_in_step(table, transform)
     table = table.rejecting(wild, Status.FAR_FROM_THE_CLIMATE)
     table = one_for_each_step(table, transform.gridded, checked=qc, causal=until < math.inf)
     measured, error = (table[name].astype(float, copy=False) for name in ("value", "error"))
@@ -56,7 +60,7 @@ def _beside_climate(
     mean, std = np.empty(len(table)), np.empty(len(table), np.float32)
     for start in range(0, len(table), ROWS_AT_ONCE):
         block = table.rows.iloc[own := slice(start, start + ROWS_AT_ONCE)]
-        operator = averaging(block, table.quantities, gridded, transform.domain)
+        operator = averaging(block, table.quantities, gridded, transform.observable)
         terms = operator_terms(block, operator, transform.climate, gridded.size)
         mean[own] = model_equivalent(block, operator, terms, table.quantities, transform.shape)
         sizes = operator @ np.resize(deviation, operator.shape[1])

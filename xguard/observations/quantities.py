@@ -32,8 +32,9 @@ class Quantity:
     bounds: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
-    def layered(self) -> bool:
-        return any(len(channels) > 1 for channels in self.arguments.values())
+    def channels(self) -> range:
+        """Those of its first argument."""
+        return next(iter(self.arguments.values()))
 
     def __call__(self, channels: Tensor) -> Tensor:
         """Map each channel's weighted part (..., channels) to values (...)."""
@@ -52,7 +53,10 @@ def quantities(gridded: Gridded, operators: Operators | None) -> list[Quantity]:
         raise ValueError(f"operators= names each function's observed variable, as in {EXAMPLE}.")
     own = dict(zip(map(str, gridded.variables), gridded.channels, strict=True))
     plain = [Quantity(v, {str(v): own[str(v)]}, i) for i, v in enumerate(gridded.variables)]
-    return plain + [_derived(name, operators[name], own) for name in sorted(operators, key=str)]
+    own = {name: channels for name, channels in own.items() if name not in gridded.turns}
+    return plain + [
+        _derived(name, operators[name], own, gridded) for name in sorted(operators, key=str)
+    ]
 
 
 def with_bounds(known: Sequence[Quantity], transform: StateTransform) -> list[Quantity]:
@@ -72,7 +76,7 @@ def require_observed(known: Sequence[Quantity], offered: Collection[Hashable]) -
 
 
 def _derived(
-    name: Hashable, function: Callable[..., Tensor], channels: dict[str, range]
+    name: Hashable, function: Callable[..., Tensor], channels: dict[str, range], gridded: Gridded
 ) -> Quantity:
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -86,11 +90,11 @@ def _derived(
             f"operators[{name!r}] takes {listed(wanted)}, but the grid's variables are "
             f"{listed(channels)}. Name its arguments after those that it needs."
         )
-    first = min(map(list(channels).index, wanted))
+    first = min(map(list(map(str, gridded.variables)).index, wanted))
     quantity = Quantity(
         name, {argument: channels[argument] for argument in wanted}, first, function
     )
-    _require_differentiable(quantity, sum(map(len, channels.values())))
+    _require_differentiable(quantity, len(gridded.variable_of))
     return quantity
 
 

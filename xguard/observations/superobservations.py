@@ -14,6 +14,7 @@ from xguard.observations.table import CORNER, PLACE, SITE, SIZES, ObservationTab
 
 # Reports must cover this share of a step, by what a frame stands for.
 LEAST_COVERED = {"mean": 0.5, "sum": 0.75, "minimum": 0.75, "maximum": 0.75}
+REGULAR_REPORTS = 4  # With this many in a step, a station's mean is plainly not its nearest report.
 # Reports in one cell share this much of their error variance, unless better is known.
 SHARED_IN_A_CELL = 0.5
 
@@ -48,8 +49,16 @@ def one_for_each_step(
     frequent = rows["site"].isin(rows["site"][repeated])
     parts = [rows[~frequent]]
     for number, own in rows[frequent].groupby("variable"):
-        method = gridded.time_method(gridded.variables[known[number].first_variable])
-        parts.append(_merged(own, flags, method, checked))
+        name = gridded.variables[known[number].first_variable]
+        interval = gridded.interval(name)
+        unsure = interval.method is None and not interval.instant
+        if unsure and own.groupby("group")["offset"].nunique().median() >= REGULAR_REPORTS:
+            raise ValueError(
+                f"Stations report several times in each step of the grid, whose {name!r} does not "
+                "say whether it holds means or instants. Say so, as with "
+                f"ds[{name!r}].attrs['cell_methods'] = 'time: mean', or 'time: point'."
+            )
+        parts.append(_merged(own, flags, interval.method, checked))
     return replace(table, rows=pd.concat(parts).sort_values("group").drop(columns="group"))
 
 

@@ -155,6 +155,7 @@ class Reports:
     times: np.ndarray | None  # These are the first source's own labels.
     places: list[xr.Dataset]  # These hold each source's times and places, if they were asked for.
     held: int = 0  # This many reports, at the end, were held by a restart.
+    unitless: frozenset[int] = frozenset()  # These sources state no units.
 
 
 @dataclass(frozen=True)

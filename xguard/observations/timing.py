@@ -15,8 +15,9 @@ from xguard.grid.calendars import (
     to_labels,
     to_numbers,
 )
-from xguard.grid.clock import MONTH, STEP_TOLERANCE, MonthClock
+from xguard.grid.clock import MONTH, STEP_TOLERANCE, CalendarClock
 from xguard.grid.gridded import Gridded
+from xguard.grid.intervals import ends_at_label
 from xguard.observations.io.flattening import edges
 
 ROWS_AT_ONCE = 2**19  # This many rows are worked on at once.
@@ -27,7 +28,7 @@ def with_intervals(table: xr.Dataset, name: Hashable, gridded: Gridded) -> xr.Da
     """Add time bounds to values that span some time, and whose source gives none.
 
     Reports a day or more apart stand for their calendar day, and monthly or yearly ones for their
-    month or year. More frequent ones are centred on their labels.
+    month or year. More frequent totals end at their labels, and other values are centred on them.
     """
     times = table["time"].values
     if edges(table, name, "time") or not len(times) or not gridded.clock.calendar:
@@ -38,13 +39,14 @@ def with_intervals(table: xr.Dataset, name: Hashable, gridded: Gridded) -> xr.Da
     yearly, monthly = np.abs(spacing / MONTH - 12) < 0.2, np.abs(spacing / MONTH - 1) < 0.1
     first, months = month - month % 12 * yearly, np.where(yearly, 12, 1)
     # On a monthly grid, a lone report stands for a whole step.
-    if isinstance(gridded.clock, MonthClock):
-        spacing = np.where(np.isnan(spacing) | (spacing > 0.9 * MONTH), np.nan, spacing)
+    if isinstance(gridded.clock, CalendarClock):
+        spacing = np.where(spacing > 0.7 * min(MONTH, gridded.clock.step), np.nan, spacing)
     # Reports at a coarse grid's own step may just have been thinned.
     spacing = np.where(
         spacing >= 0.9 * max(gridded.clock.step, DAY), max(gridded.clock.step, DAY), spacing
     )
-    start = np.where(spacing == DAY, numbers - into % DAY, numbers - spacing / 2)
+    before = np.where((spacing < DAY) & ends_at_label(table[name]), spacing, spacing / 2)
+    start = np.where(spacing == DAY, numbers - into % DAY, numbers - before)
     bounds = np.where(
         yearly | monthly,
         [month_starts(first, times), month_starts(first + months, times)],
@@ -87,12 +89,9 @@ def timings(
 
     A mean over more than one step has its `duration` in steps, and the offset is that of its end.
     """
-    clock, centre = gridded.clock, gridded.interval_centre(variable)
-    position = start = end = clock.position(table["time"].values.ravel())
+    clock, interval = gridded.clock, gridded.interval(variable)
+    label = position = start = end = clock.position(table["time"].values.ravel())
     if bounds := edges(table, name, "time"):
-        if gridded.time_method(variable) is None and clock.calendar and clock.step == DAY:
-            # Daily fields that meet daily means are taken to be such means.
-            centre = 0.5 - clock.origin % DAY / DAY
         start, end = np.sort([clock.position(edge) for edge in bounds], 0)
         # The end of a day may be one that the grid's calendar lacks.
         span = np.abs(to_numbers(bounds[1]) - to_numbers(bounds[0])) / clock.step
@@ -100,11 +99,12 @@ def timings(
         position = np.where(
             np.isnan(start + end) | (span < 1.01) & np.isnan(position), position, (start + end) / 2
         )
-    position, start, end = position - centre, start - centre, end - centre
-    # An interval holds the edge that bears its label. Midway between instants is the earlier one,
-    # so that a daily value labelled at noon stays on its day.
-    opens = centre > 0 or isinstance(clock, MonthClock)
-    step = np.floor(position + 0.5 + (1e-6 if opens else -1e-6))
+    # An interval holds its first instant, unless it is short and bears its last. Midway between
+    # instants is the earlier one, and a report that straddles two steps goes towards its label.
+    ends = interval.instant or (interval.centre < 0 and clock.step < DAY)
+    tie = np.where(np.abs(label - position) > 1e-6, np.sign(label - position), -1 if ends else 1)
+    position, start, end = (own - interval.centre for own in (position, start, end))
+    step = np.floor(position + 0.5 + 1e-6 * tie)
     long = end - start > LONG
     step = np.where(long, steps_within(end, end - start)[1], step)
     return {
@@ -137,15 +137,9 @@ def labelled_steps(
     steps = np.unique(positions.round())
     regular = len(positions) > 1 and np.median(np.diff(positions)) < 0.6
     # Hourly reports up to 23:00 do not call for the next midnight's frame.
-    if is_instant(gridded, variable) and regular and np.isin(steps, positions).mean() >= 0.5:
+    if gridded.interval(variable).instant and regular and np.isin(steps, positions).mean() >= 0.5:
         return steps[(steps >= positions[0]) & (steps <= positions[-1])]
     return steps
-
-
-def is_instant(gridded: Gridded, variable: Hashable) -> bool:
-    """Return whether a frame is an instant. A daily field that does not say is taken for a mean."""
-    method, clock = gridded.time_method(variable), gridded.clock
-    return method == "point" or (method is None and (not clock.calendar or clock.step < DAY))
 
 
 def spans_time(values: xr.DataArray) -> bool:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from xguard.grid.gridded import Gridded
 from xguard.observations.table import ObservationTable, Status
-from xguard.observations.timing import is_instant, steps_within
+from xguard.observations.timing import steps_within
 
 ON_TIME = 0.1  # An instant within this share of a step is taken to be at that step.
 
@@ -75,7 +75,7 @@ class AssimilationWindow:
 
 def at_instants(table: ObservationTable, gridded: Gridded) -> np.ndarray:
     """Return whether each row is an instant, of a variable whose frames are instants."""
-    instants = [i for i, name in enumerate(gridded.variables) if is_instant(gridded, name)]
+    instants = [i for i, name in enumerate(gridded.variables) if gridded.interval(name).instant]
     return (table["duration"] == 0) & np.isin(table["variable"], instants)
 
 

@@ -111,6 +111,9 @@ class Prior(nn.Module, ABC):
     noise_belief: NoiseBelief | None = None
     """This is set if a draw is just the mean plus a sample of Q, whose size a filter may adapt."""
 
+    drivers: Sequence[int] = ()
+    """The features and the cells of any forcings that follow the time in this prior's phase."""
+
     has_climate = True
     """This is False if the climatology only scales the values, and no record stands behind it."""
 

@@ -72,7 +72,7 @@ class Climatology(nn.Module):
     def mean(self, phase: Tensor) -> Tensor:
         cycle = _design(phase, self.annual, self.daily) @ self.cycle.flatten(0, 1)
         cycle = cycle + self.trend(phase) if self.trend else cycle
-        return cycle + phase[..., 2:] if phase.shape[-1] > 2 else cycle
+        return cycle + phase[..., 2 : 2 + cycle.shape[-1]] if phase.shape[-1] > 2 else cycle
 
     def forced(self, phase: Tensor, drivers: Tensor | None) -> Tensor:
         """Append the response to these `drivers` to `phase` (frames, 2)."""
@@ -102,14 +102,14 @@ class Climatology(nn.Module):
         trend = self.trend and Trend(self.trend.slope * factor, self.trend.centre)
         return Climatology(cycle, self.deviation * factor, bounds, response, trend)
 
-    def standardise(self, frames: Frames) -> Frames:
+    def standardise(self, frames: Frames, *, keep_drivers: bool = False) -> Frames:
         """Turn `frames` into anomalies, with NaN in any holes."""
         anomalies = torch.empty(frames.values.shape)
         for rows in pieces(torch.arange(len(frames)), anomalies.shape[1]):
             drivers = None if frames.drivers is None else frames.drivers[rows]
             phase = self.forced(frames.phase[rows], drivers)
             anomalies[rows] = self.encode(frames.values[rows], phase)
-        return frames.replacing(values=anomalies, drivers=None)
+        return frames.replacing(values=anomalies, drivers=frames.drivers if keep_drivers else None)
 
     def season(self, phase: Tensor) -> Tensor:
         """Say where `phase` lies in the cycles that the record has, as inputs for a network."""

@@ -42,8 +42,9 @@ class DiffusionPrior(LearnedPrior):
         architecture: Architecture,
         coarse_shape: Sequence[int],
         regime: Regime | None = None,
+        drivers: Sequence[int] = (),
     ) -> None:
-        super().__init__(base, architecture, coarse_shape, regime)
+        super().__init__(base, architecture, coarse_shape, regime, drivers)
         self.levels: tuple[float, ...] = ()
         self.window = window = architecture.window or USUAL_WINDOW
         self.residual, self.joint = self._denoiser(2), None
@@ -53,7 +54,7 @@ class DiffusionPrior(LearnedPrior):
 
     @classmethod
     def on_base(cls, base: GaussianPrior, **design: Any) -> Self:
-        return cls(base, design["architecture"], design["coarse_shape"], design["regime"])
+        return cls(base, **{key: value for key, value in design.items() if key != "interpolant"})
 
     def header(self) -> Header:
         return super().header() | {"levels": self.levels}

@@ -42,8 +42,9 @@ class InterpolantPrior(LearnedPrior):
         coarse_shape: Sequence[int],
         interpolant: Interpolant,
         regime: Regime | None = None,
+        drivers: Sequence[int] = (),
     ) -> None:
-        super().__init__(base, architecture, coarse_shape, regime)
+        super().__init__(base, architecture, coarse_shape, regime, drivers)
         self.interpolant, self.learned = interpolant, False
         self.residual = self._denoiser(self.order + 1)
         self.follow()

@@ -112,27 +112,31 @@ class LearnedPrior(BuiltOnGaussian):
         architecture: Architecture,
         coarse_shape: Sequence[int],
         regime: Regime | None = None,
+        drivers: Sequence[int] = (),
     ) -> None:
         """A map with a `regime` gets a `TransportStep`, and a line a plain correction."""
         super().__init__(base)
         self.architecture, self.network_cells = architecture, base.geometry.cells
         self.truncation = SpectralTruncation(base.geometry.shape, coarse_shape)
-        self.regime = regime
+        self.regime, self.drivers = regime, tuple(drivers)
         self.extremes: Tensor = nn.Buffer(torch.empty(0), persistent=False)
         self.surroundings: Tensor = nn.Buffer(torch.empty(0), persistent=False)
         self.correction: MeanCorrection | TransportStep
         if regime is None:
-            self.correction = MeanCorrection(self._network(self.order, 1, 0))
+            self.correction = MeanCorrection(self._network(self.order, 1, 0, drivers=drivers))
         else:
             # The base's order is kept, so that the prior can fall back on it.
             self.order = max(self.order, regime.order(base))
             inputs, outputs, maps = regime.channels(regime.order(base))
-            network = self._network(inputs, outputs, 0, maps=maps, placed=not regime.carried)
+            network = self._network(
+                inputs, outputs, 0, maps=maps, placed=not regime.carried, drivers=drivers
+            )
             self.correction = TransportStep(base, regime, network)
 
     def header(self) -> Header:
         sizes = {"architecture": self.architecture.header(), "coarse_shape": self.truncation.coarse}
         optional: Header = {"stretches": self.residual_scales, "extremes": self.extremes.tolist()}
+        optional["drivers"] = self.drivers
         if isinstance(step := self.correction, TransportStep):
             optional |= {
                 "regime": asdict(step.regime),
@@ -151,6 +155,7 @@ class LearnedPrior(BuiltOnGaussian):
             architecture=Architecture.from_header(header["architecture"], cls.kind),
             coarse_shape=header["coarse_shape"],
             regime=Regime(**header["regime"]) if "regime" in header else None,
+            drivers=header.get("drivers", ()),
             **design,
         )
         prior.residual_scales = header.get("stretches", ())

@@ -201,7 +201,7 @@ class TransportStep(nn.Module):
     def _corrections(self, inputs: Tensor, phase: Tensor, region: Region) -> Tensor:
         """Run the network on a `region`, and return (batch, frames, variables, ...)."""
         network, batch = self.network, len(inputs)
-        inputs = torch.cat([inputs, network.position[..., *region].expand(batch, -1, -1, -1)], 1)
+        inputs = torch.cat([inputs, network.surroundings(phase, batch)[..., *region]], 1)
         training = torch.is_grad_enabled() and next(network.parameters()).requires_grad
         if region != WHOLE:
             set_edges(network, self._edges(region))

@@ -57,6 +57,9 @@ def measure_scales(prior: LearnedPrior, data: TrainingData) -> None:
     if prior.base.homogeneous:
         pooled = _rms_by_variable(prior, [prior.deviation[None]])
         prior.correction.error = _everywhere(prior, pooled)
+    if maps := prior.correction.network.drivers:
+        assert frames.drivers is not None
+        maps.measure(frames.drivers)
     if isinstance(step := prior.correction, TransportStep):
         step.fields.pace = data.pace
         batches = data.sweep(frames, 1, len(frames))
@@ -87,7 +90,7 @@ def weigh_correction(prior: LearnedPrior, data: TrainingData, relative_error: fl
         batches = data.sweep(frames, order + leads[-1], JUDGED_BATCHES * data.batch)
         rng = np.random.default_rng(0)
         errors_by_lead = torch.cat(
-            [_paired_errors(prior, *batch, data.pace, relative_error, rng) for batch in batches]
+            [_paired_errors(prior, *batch, data, relative_error, rng) for batch in batches]
         )
         errors = (
             _rms_by_variable(prior, [errors_by_lead[:, k - 1]]).log().mean() / k for k in leads
@@ -104,7 +107,7 @@ def _paired_errors(
     prior: LearnedPrior,
     windows: Tensor,
     phase: Tensor,
-    pace: Tensor,
+    data: TrainingData,
     size: float,
     rng: np.random.Generator,
 ) -> Tensor:
@@ -119,7 +122,7 @@ def _paired_errors(
         return normal_like(windows, rng, (len(windows), count))
 
     for ahead in range(prior.order - windows.shape[1], 0):
-        mean = prior.mean(history, (phase + (ahead + 1) * pace).repeat(2, 1))
+        mean = prior.mean(history, data.earlier(phase, ahead + 1).repeat(2, 1))
         noise = prior.covariance.sample(normal)
         history = shifted(history, mean + size * torch.cat([noise, -noise]))
         errors.append(mean.unflatten(0, (2, -1)).mean(0) - windows[:, ahead])
@@ -281,7 +284,7 @@ def _spread_factor(prior: LearnedPrior, data: TrainingData) -> Tensor:
         return torch.randn(len(ends), count, generator=rng).to(data.device)
 
     for lead in leads:
-        phase = frames.phase[first + lead].to(data.device)
+        phase = data.phase(frames, first + lead, 1)
         control = shifted(control, prior.mean(control, phase))
         noisy = shifted(noisy, prior.gaussian_draw(noisy, phase, normal))
         error = control[:, -1] - frames.values[first + lead].to(data.device)

@@ -1,8 +1,10 @@
 """Batches of windows from a record of any size, split into training and held-out blocks."""
 
+import math
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -52,8 +54,10 @@ class TrainingData:
         device: torch.device,
         batch: int,
         mirrors: Sequence[Mirror] = (),
+        *,
+        forced: bool = False,
     ) -> None:
-        self.mirrors = mirrors
+        self.mirrors, self.forced = mirrors, forced
         self.record, self.device, self.batch = record, device, batch
         # These copies stay on the CPU.
         self.climatology, self.geometry = deepcopy(base.climatology), deepcopy(base.geometry)
@@ -72,7 +76,7 @@ class TrainingData:
     def read(self, blocks: Sequence[int]) -> Frames:
         """Read these blocks as standardised anomalies, with their holes filled."""
         frames, holed = self.record.read(blocks).usable(self.climatology.domain)
-        frames = self.climatology.standardise(frames)
+        frames = self.climatology.standardise(frames, keep_drivers=self.forced)
         if not holed:
             return frames
         if self._filler:
@@ -93,7 +97,7 @@ class TrainingData:
             self._turn = turn
         return self._loaded[1]
 
-    @property
+    @cached_property
     def pace(self) -> Tensor:
         """How far the phase moves in a step."""
         frames = self.training()
@@ -121,7 +125,25 @@ class TrainingData:
             windows[turned] = image.view(-1, *windows.shape[1:])
             if weights is not None:
                 weights[turned] = weights[turned][..., mirror.source]
-        return windows.to(self.device), frames.phase[ends].to(self.device), weights
+        return windows.to(self.device), self.phase(frames, ends, length), weights
+
+    @property
+    def drivers(self) -> tuple[int, ...]:
+        """The features and the cells of the forcing, if the networks get one."""
+        drivers = self.held_out.drivers
+        return () if drivers is None else tuple(drivers.shape[1:])
+
+    def phase(self, frames: Frames, ends: Tensor, length: int) -> Tensor:
+        """Return the phase of each window's last frame, and any drivers of all its frames."""
+        parts = [frames.phase[ends]]
+        if frames.drivers is not None:
+            parts.append(frames.replacing(values=frames.drivers).windows(ends, length).flatten(1))
+        return torch.cat(parts, 1).to(self.device)
+
+    def earlier(self, phase: Tensor, ahead: int) -> Tensor:
+        """Move such a `phase` by so many steps, which are at most zero."""
+        stop = phase.shape[1] + ahead * math.prod(self.drivers or [0])
+        return torch.cat([phase[:, :2] + ahead * self.pace, phase[:, 2:stop]], 1)
 
     def weights(self, frames: Frames, ends: Tensor, length: int) -> Tensor | None:
         """Weigh errors by zero in holes, with a mean square of one. None means that all are one."""
@@ -136,7 +158,7 @@ class TrainingData:
     def sweep(self, frames: Frames, length: int, most: int) -> Iterator[Batch]:
         """Yield up to `most` evenly spread windows of `frames`, in batches."""
         for ends in self.batches(frames, length, most):
-            yield frames.windows(ends, length).to(self.device), frames.phase[ends].to(self.device)
+            yield frames.windows(ends, length).to(self.device), self.phase(frames, ends, length)
 
     def batches(self, frames: Frames, length: int, most: int) -> tuple[Tensor, ...]:
         """Return the ends of the windows of a `sweep`."""

@@ -56,12 +56,12 @@ def log_error(squares: Tensor) -> Tensor:
 
 
 def _rollout(
-    prior: LearnedPrior, windows: Tensor, phase: Tensor, pace: Tensor, region: Region
+    prior: LearnedPrior, windows: Tensor, phase: Tensor, data: TrainingData, region: Region
 ) -> tuple[Tensor, Tensor]:
     """Forecast the mean from the start of `windows`, and return its errors and first moments."""
     history, moments = windows[:, : prior.order], []
     for ahead in range(prior.order - windows.shape[1], 0):
-        moments.append(prior.moments(history, phase + (ahead + 1) * pace, region))
+        moments.append(prior.moments(history, data.earlier(phase, ahead + 1), region))
         history = shifted(history, moments[-1][:, 0])
     errors = torch.stack([own[:, 0] for own in moments], 1) - windows[:, prior.order :]
     return errors / prior.correction.error, moments[0]
@@ -149,7 +149,7 @@ class SquaredErrors(Loss):
     largest_decay = 0.3
 
     def __init__(self, prior: LearnedPrior, data: TrainingData) -> None:
-        self.prior, self.data, self.pace = prior, data, data.pace
+        self.prior, self.data = prior, data
         self.batch, self.held_out_length = data.batch, prior.order + 1
         geometry = prior.geometry
         self.validate_every *= 4 if prior.regime else 1
@@ -173,7 +173,7 @@ class SquaredErrors(Loss):
         self, windows: Tensor, phase: Tensor, rng: np.random.Generator, seen: Tensor | None
     ) -> Tensor:
         """Return the variance that has the same likelihood as the errors, with their spread."""
-        errors, moments = _rollout(self.prior, windows, phase, self.pace, WHOLE)
+        errors, moments = _rollout(self.prior, windows, phase, self.data, WHOLE)
         factor, variables = moments[:, 1:].prod(1, keepdim=True), self.prior.geometry.variables
         weights = masked((self.area * self.active).expand_as(errors), seen)
         level = _by_variable(weights**2 * factor.log(), variables)
@@ -208,7 +208,7 @@ class SquaredErrors(Loss):
         inside = torch.zeros_like(geometry.active, dtype=torch.float32)
         inside.view(-1, *geometry.shape)[:, *region] = 1
         area = self.area * (inside / inside.mean().sqrt()).flatten()
-        errors, moments = _rollout(prior, windows, phase, self.pace, region)
+        errors, moments = _rollout(prior, windows, phase, self.data, region)
         errors = masked(area * weights * errors, seen)
         # Smoothed errors count too, since those at large scales are the ones that last.
         smoothed = [smoother(errors) for smoother in self.smoothers] if rmse < PRECISE else []

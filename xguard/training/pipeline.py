@@ -97,7 +97,9 @@ def _training_data(record: Record, base: GaussianPrior, plan: TrainingPlan) -> T
     on_map = plan.transport and min(base.geometry.shape) > 1
     points = (3 * 2**12 if on_map else 2**12) if plan.device.type == "cpu" else 2**17
     batch = min(max(points // base.geometry.cells, 4), 128)
-    data = TrainingData(record, base, plan.device, batch, plan.mirrors)
+    # Neither codes nor mirror images have a forcing that goes with them.
+    forced = plan.transport and not (plan.latent or plan.mirrors)
+    data = TrainingData(record, base, plan.device, batch, plan.mirrors, forced=forced)
     longest = max(base.order + 1, (plan.architecture.window or 0) * ("joint" in plan.shares))
     if not (len(data.held_out.ends(longest)) and len(data.training().ends(longest))):
         raise ValueError(
@@ -125,6 +127,7 @@ def _trained(base: GaussianPrior, data: TrainingData, stages: Stages) -> Learned
     """Train the mean, fit Q to what it leaves, train the denoisers, and calibrate."""
     plan, geometry = stages.plan, base.geometry
     design: dict[str, Any] = {"architecture": plan.architecture, "interpolant": plan.interpolant}
+    design["drivers"] = data.drivers
     if plan.transport and min(geometry.shape) > 1:
         design |= {"regime": regime_of(base.to(plan.device), data), "coarse_shape": geometry.shape}
     else:

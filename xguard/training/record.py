@@ -15,6 +15,7 @@ from xguard.arguments import listed, refuse
 from xguard.grid.calendars import DAY
 from xguard.grid.forcing import Forcing
 from xguard.grid.gridded import Gridded
+from xguard.grid.intervals import require_no_running_total
 from xguard.grid.placeholders import require_plausible_record
 from xguard.grid.signature import Signature, day_of_year
 from xguard.grid.structured import Grid
@@ -129,6 +130,14 @@ class GriddedRecord:
                 and not ((frames < given[0]) | (frames > given[1])).any()
             ):
                 continue
+            if name in gridded.turns:
+                continue
+            if (
+                is_rain(gridded.ds[name])
+                and len(follows := np.flatnonzero(np.diff(steps) == 1)) > 20
+            ):
+                some = frames[:, :: 1 + frames.size // 2**20]
+                require_no_running_total(some[follows], some[follows + 1], f"The grid's {name!r}")
             require_plausible_record(
                 frames,
                 gridded.ds[name],
@@ -139,7 +148,11 @@ class GriddedRecord:
     def layout(self, static: Sequence[Hashable] = ()) -> Layout:
         gridded, bounds = self.gridded, self.bounds
         limits = [
-            limits_of(gridded.ds[name], channels, bounds.get(name))
+            limits_of(
+                gridded.ds[name],
+                channels,
+                (None, None) if name in gridded.turns else bounds.get(name),
+            )
             for name, channels in zip(gridded.variables, gridded.channels, strict=True)
         ]
         fields = [gridded.static(name) for name in static]
@@ -169,6 +182,7 @@ class GriddedRecord:
             gridded.levels,
             dict(self.forcing.units) if self.forcing else {},
             self.lag,
+            directions=tuple(map(str, gridded.turns)),
         )
 
 

@@ -5,7 +5,7 @@ it also asks for the right chance of dry weather and of heavy cells.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -33,10 +33,11 @@ from xguard.training.losses import Loss, random_region
 
 LEAST_AT_BOUND = 0.25  # A variable is intermittent if this share of its values is at its bound.
 DRY = 1e-3  # A field this near its bound is at it.
+HEAVY = 4.0  # A field is heavy beyond this many of its standard deviations.
 LEADS = 4
 # Training scales a carried amount by a factor whose log lies in this range, since later rain may be
 # lighter or heavier than that of the record.
-INTENSITIES = (-0.7, 0.5)
+INTENSITIES = (-0.7, 0.7)
 SINGLE_STEPS = 0.3  # This share of the budget goes to forecasts of one step, which are cheaper.
 CARRIED_CROP = 48
 CANDIDATES = 3  # The wetter windows are chosen from this many times as many as are needed.
@@ -75,7 +76,7 @@ def hold_out_wet_and_dry(step: TransportStep, data: TrainingData) -> None:
 
     The few blocks that a short record can spare might otherwise hold no rain at all.
     """
-    wetness = {}
+    wetness: dict[int, float] = {}
     for frames in (data.training(), data.held_out):
         batches = data.sweep(frames, 1, len(frames))
         wet = torch.cat([(step.fields(*own) > DRY).float().flatten(1).mean(1) for own in batches])
@@ -115,98 +116,111 @@ class ScoredRollouts(Loss):
         rng: np.random.Generator,
         seen: Tensor | None,
     ) -> tuple[Tensor, float]:
-        step = self.step
+        step, order = self.step, self.prior.order
         region = random_region(self.data, rng, CARRIED_CROP if step.regime.carried else None)
+        truth, counted = (own[..., *region] for own in self._truth(windows, phase, seen))
         # Choosing by the history alone leaves the law of what follows as it is.
-        last = step.fields(windows, phase)[:, self.prior.order - 1][..., *region]
-        chances = (last > DRY).double().mean((1, 2, 3)).cpu().numpy() + 0.01
+        chances = (truth[:, order - 1] > DRY).double().mean((1, 2, 3)).cpu().numpy() + 0.01
         rows = rng.choice(len(windows), self.data.batch, replace=False, p=chances / chances.sum())
-        chosen = windows[rows], phase[rows], rng, None if seen is None else seen[rows]
-        turns = tuple(rng.random(3) < 0.5) if step.regime.carried else ()
-        return self._scores(*chosen, region, turns).mean(), rmse
+        truth, counted, phase = truth[rows], counted[rows], phase[rows]
+        if not step.regime.carried:
+            return self._score(
+                self._forecast(windows[rows], phase, rng, region), truth, counted
+            ).mean(), rmse
+        if set(step.edges) == {"open"}:  # Turning would move an edge that wraps.
+            turns = rng.random(3) < 0.5
+            truth, counted = _turned(truth, *turns), _turned(counted, *turns)
+        truth = truth * torch.tensor(rng.uniform(*INTENSITIES, (len(truth), 1, 1, 1, 1))).exp().to(
+            truth
+        )
+        return self._score(self._carried(truth, phase, rng, region), truth, counted).mean(), rmse
 
     def held_out(
         self, windows: Tensor, phase: Tensor, rng: np.random.Generator, seen: Tensor | None
     ) -> Tensor:
-        return self._scores(windows, phase, rng, seen)
+        draws = self._forecast(windows, phase, rng, WHOLE)
+        return self._score(draws, *self._truth(windows, phase, seen))
 
-    def _scores(
+    def _truth(self, windows: Tensor, phase: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the `windows` as fields, and which of their values count."""
+        fields = self.step.fields
+        counted = fields.active.expand(*windows.shape[:2], *fields.shape)
+        counted = counted if seen is None else counted & (seen > 0).unflatten(2, fields.shape)
+        return fields(windows, phase), counted
+
+    def _forecast(
         self,
         windows: Tensor,
         phase: Tensor,
         rng: np.random.Generator,
-        seen: Tensor | None,
-        region: Region = WHOLE,
-        turns: tuple[bool, ...] = (),
-        widening: float = 1.0,
-    ) -> Tensor:
-        """Return the score of each window and variable."""
-        prior, step, fields = self.prior, self.step, self.step.fields
-        weights = fields.active.expand(*windows.shape[:2], *fields.shape).float()
-        weights = weights if seen is None else weights * seen.unflatten(2, fields.shape)
-        truth, size = fields(windows, phase), widening * fields.typical(step.error)
-        if step.regime.carried:
-            # Turning would move an edge that wraps, so such a grid is left as it is.
-            turns = turns if set(step.edges) == {"open"} else ()
-            truth, weights = (_turned(own[..., *region], *turns) for own in (truth, weights))
-            if turns:
-                truth = truth * torch.tensor(
-                    rng.uniform(*INTENSITIES, (len(truth), 1, 1, 1, 1))
-                ).exp().to(truth)
-            history, scored = truth[:, prior.order - MOTION_FRAMES : prior.order], WHOLE
-        else:
-            history, scored = windows[:, : prior.order], region
-        scores = []
-        for lead in range(prior.order, windows.shape[1]):
-            now = (phase + (lead + 1 - windows.shape[1]) * fields.pace).repeat(1 + bool(scores), 1)
-            if step.regime.carried:
-                mean, factor = step.carried(history, now, region)
+        region: Region,
+        widening: float | None = 1.0,
+    ) -> Iterator[Tensor]:
+        """Yield fields (DRAWS, 2 * batch, ...) in the `region`, for each lead of the `windows`.
+
+        A `widening` multiplies the noise, and without one the forecast is the Gaussian prior's.
+        """
+        prior, fields = self.prior, self.step.fields
+        history = windows[:, : prior.order].repeat(2, 1, 1)
+
+        def normal(count: int) -> Tensor:
+            return normal_like(windows, rng, (2 * DRAWS * len(windows), count))
+
+        for ahead in range(prior.order + 1 - windows.shape[1], 1):
+            now = self.data.earlier(phase, ahead).repeat(2, 1)
+            climate, scale = (own[:, 0] for own in fields.climate(now))
+            if widening is None:
+                noise = prior.base.covariance.sample(normal)
+                anomalies = prior.linear(history) + noise.unflatten(0, (DRAWS, -1))
+                draws = climate + scale * anomalies.unflatten(2, fields.shape)
             else:
-                climate, scale = (own[:, 0] for own in fields.climate(now))
-                law = step(history, prior.linear(history), now, region).unflatten(2, fields.shape)
-                mean = climate + scale * law[:, 0]
-                factor = law[:, 1] * (scale / fields.deviation).where(fields.active, 0)
-            if not scores:  # The two members share their first step's law.
-                mean, factor, history, now = (
-                    torch.cat([own, own]) for own in (mean, factor, history, now)
+                mean, factor = (
+                    prior.moments(history, now, region).unflatten(2, fields.shape).unbind(1)
                 )
-            draws = mean + size * factor * self._noise(mean, rng)
-            cut = draws[..., *scored], truth[:, lead][..., *scored], weights[:, lead][..., *scored]
-            scores.append(self._crps(*cut))
-            frame = (
-                draws[0]
-                if step.regime.carried
-                else fields.anomalies(draws[0], *(own[:, 0] for own in fields.climate(now)))
-            )
-            history = shifted(history, frame)
-        return torch.stack(scores).mean(0)
+                factor = widening * factor * (scale / fields.deviation).where(fields.active, 0)
+                draws = climate + scale * mean + factor * self._noise(mean, rng)
+            yield draws[..., *region]
+            history = shifted(history, fields.anomalies(draws[0], climate, scale))
+
+    def _carried(
+        self, truth: Tensor, phase: Tensor, rng: np.random.Generator, region: Region
+    ) -> Iterator[Tensor]:
+        """Do as `_forecast` does, from the `truth` in the `region` alone, which may be turned."""
+        order = self.prior.order
+        history = truth[:, order - MOTION_FRAMES : order]
+        for lead in range(order, truth.shape[1]):
+            mean, factor = self.step.carried(history, phase[:1], region)
+            if lead == order:  # The two members share the law of their first step.
+                mean, factor, history = (torch.cat([own, own]) for own in (mean, factor, history))
+            yield (draws := mean + factor * self._noise(mean, rng))
+            history = shifted(history, draws[0])
 
     def _noise(self, like: Tensor, rng: np.random.Generator) -> Tensor:
-        """Draw (DRAWS, *like.shape) with unit variance, and the spectrum that is being learned."""
+        """Draw (DRAWS, *like.shape), with the linear error's size and the learned spectrum."""
         white = normal_like(like, rng, (1 + len(NOISE_WIDTHS), DRAWS, *like.shape))
-        edges = ("periodic", "periodic")  # This keeps the variance the same up to the edges.
-        parts = [white[0]]
+        # Wrapping keeps the variance the same up to the edges.
+        edges, parts = edges_of((True, True)), [white[0]]
+        impulse = F.pad(like.new_ones(1, 1), (0, like.shape[-1] - 1, 0, like.shape[-2] - 1))
         for own, width in zip(white[1:], NOISE_WIDTHS, strict=True):
-            gain = smoothed(
-                F.pad(own.new_ones(1, 1), (0, own.shape[-1] - 1, 0, own.shape[-2] - 1)),
-                width,
-                edges,
-            ).norm()
-            parts.append(smoothed(own, width, edges) / gain)
-        return torch.tensordot(self.step.noise_shares.sqrt(), torch.stack(parts), 1)
+            parts.append(smoothed(own, width, edges) / smoothed(impulse, width, edges).norm())
+        noise = torch.tensordot(self.step.noise_shares.sqrt(), torch.stack(parts), 1)
+        return self.step.fields.typical(self.step.error) * noise
 
-    def _crps(self, draws: Tensor, truth: Tensor, weights: Tensor) -> Tensor:
-        """Score `draws` (DRAWS, 2 * batch, ...), in which each window's two members are apart."""
-        total = draws.new_zeros(truth.shape[:2])
-        for view, share in self._views():
-            first, second = view(draws.clamp_min(0) * torch.cat([weights, weights]).sign()).chunk(
-                2, 1
+    def _score(self, forecast: Iterable[Tensor], truth: Tensor, counted: Tensor) -> Tensor:
+        """Return the mean score over the leads, as (batch, variables)."""
+        scores = []
+        for lead, draws in enumerate(forecast, self.prior.order):
+            inside = counted[:, lead]
+            members, target = (
+                draws.clamp_min(0) * torch.cat([inside, inside]),
+                truth[None, :, lead].clamp_min(0) * inside,
             )
-            target = view((truth.clamp_min(0) * weights.sign())[None])
-            apart = ((first - second).abs() + (first - second.flip(0)).abs()) / 2
-            scores = (first - target).abs() + (second - target).abs() - apart
-            total = total + share * scores.mean((0, 3, 4)) / 2
-        return total
+            for view, weight in self._views():
+                first, second = view(members).chunk(2, 1)
+                apart = ((first - second).abs() + (first - second.flip(0)).abs()) / 2
+                misses = (first - view(target)).abs() + (second - view(target)).abs()
+                scores.append(weight * (misses - apart).mean((0, 3, 4)) / 2)
+        return torch.stack(scores).sum(0) / (truth.shape[1] - self.prior.order)
 
     def _views(self) -> Iterator[tuple[Callable[[Tensor], Tensor], float]]:
         """Yield each view and its weight: whether it rains and how much, in cells and in areas."""
@@ -223,47 +237,30 @@ class ScoredRollouts(Loss):
         yield (lambda fields: (fields + 1e-6) ** (1 / self.power)), 0.25
         yield (lambda fields: in_blocks(fields.asinh(), 4)), 1.0
         yield (lambda fields: in_blocks(wet(fields), 16)), 1.5
+        yield (lambda fields: in_blocks((fields - HEAVY).relu(), 16)), 3.0
 
     def calibrate(self) -> float:
         """Set Q, at the size that scores best when held out. Return that over the base's score."""
         data, prior, fields = self.data, self.prior, self.step.fields
         batches = list(data.sweep(data.held_out, self.held_out_length, 24 * data.batch))
 
-        def learned(widening: float) -> float:
-            rng = np.random.default_rng(0)
-            return sum(
-                float(self._scores(*own, rng, None, widening=widening).sum()) for own in batches
-            )
+        def score(widening: float | None) -> float:
+            rng, total = np.random.default_rng(0), 0.0
+            for batch in batches:
+                draws = self._forecast(*batch, rng, WHOLE, widening)
+                total += float(self._score(draws, *self._truth(*batch, None)).sum())
+            return total
 
         # A few held-out storms must not overrule all that were trained on for a slight gain.
-        scores = {widening: learned(widening) for widening in WIDENINGS}
+        scores = {widening: score(widening) for widening in WIDENINGS}
         widening = min(scores, key=lambda own: scores[own] * (1 + SLIGHT_GAIN * (own != 1)))
-        score = scores[widening]
-        ratio = score / max(sum(self._gaussian_score(*own) for own in batches), 1e-30)
+        ratio = scores[widening] / max(score(None), 1e-30)
         if ratio < 1:
             size = widening * fields.typical(self.step.error) / fields.deviation
             prior.set_covariance(
                 self._correlation(batches).scaled(size.where(fields.active, 0).flatten())
             )
         return ratio
-
-    def _gaussian_score(self, windows: Tensor, phase: Tensor) -> float:
-        prior, fields, rng, total = self.prior, self.step.fields, np.random.default_rng(0), 0.0
-        truth, history = fields(windows, phase), windows[:, : prior.order].repeat(2, 1, 1)
-        for lead in range(prior.order, windows.shape[1]):
-            noise = prior.base.covariance.sample(
-                lambda count: normal_like(windows, rng, (DRAWS * len(truth) * 2, count))
-            )
-            draws = prior.linear(history) + noise.unflatten(0, (DRAWS, -1))
-            now = (phase + (lead + 1 - windows.shape[1]) * fields.pace).repeat(2 * DRAWS, 1)
-            drawn = fields(draws.flatten(0, 1)[:, None], now).view(DRAWS, -1, *fields.shape)
-            total += float(
-                self._crps(
-                    drawn, truth[:, lead], fields.active.expand_as(truth[:, 0]).float()
-                ).sum()
-            )
-            history = shifted(history, draws[0])
-        return total / self.leads
 
     def _correlation(self, batches: list[tuple[Tensor, Tensor]]) -> Covariance:
         """Return the noise that was trained on, with the variables related as their changes are."""
@@ -280,8 +277,6 @@ class ScoredRollouts(Loss):
         return Covariance(levels, torch.zeros(geometry.size)).to(self.data.device)
 
 
-def _turned(
-    fields: Tensor, rows: bool = False, columns: bool = False, swap: bool = False
-) -> Tensor:
+def _turned(fields: Tensor, rows: bool, columns: bool, swap: bool) -> Tensor:
     fields = fields.flip([axis for axis, flipped in ((-2, rows), (-1, columns)) if flipped])
     return fields.mT if swap else fields

@@ -78,7 +78,7 @@ class TrainingPlan:
     seed: int
     device: torch.device
     checkpoint: Path | None
-    transport: bool = True  # Only a checkpoint from before there was a transport stage has none.
+    transport: bool = True  # A checkpoint up to version 3 has no transport, nor a forced network.
     began: float = field(default_factory=time.monotonic)
 
     @property
@@ -102,6 +102,8 @@ def autoencoder_of(
             f"latent={latent!r}: give True, an xguard.Latent, or a torch module with the methods "
             "encode and decode."
         )
+    if record.gridded.turns:
+        raise ValueError("Your own autoencoder takes no directions. Give latent=True.")
     if record.forcing:
         raise ValueError("Your own autoencoder takes no forcing that varies. Give latent=True.")
     return _in_own_layout(

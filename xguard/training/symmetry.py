@@ -53,6 +53,8 @@ class Reflection:
                 f"{self!r} does not fit the record. Give a dimension among {listed(dims)}, and "
                 f"variables among {listed(gridded.variables)}."
             )
+        if gridded.turns:
+            raise ValueError(f"{self!r} does not say how directions turn. Leave symmetries= out.")
         axis = dims.index(self.dim)
         gaps = np.diff(grid.coordinates[axis])
         if np.abs(gaps - gaps[::-1]).max() > CELL_TOLERANCE * gaps.min():

@@ -12,7 +12,9 @@ from xguard.arguments import listed
 from xguard.grid.alignment import laid_out_like
 from xguard.grid.axes import as_dataset, find_axes
 from xguard.grid.calendars import calendar_of
-from xguard.grid.output import field_of
+from xguard.grid.cleaning import Cleaner
+from xguard.grid.directions import nearest_to
+from xguard.grid.output import Elements, field_of
 from xguard.grid.placeholders import require_no_marks
 from xguard.grid.structured import place_grid
 from xguard.observations.given_errors import Error, given_for
@@ -67,7 +69,11 @@ def grid_pairs(
             f"The reference has no frame from {times.min()} to {times.max()}. Give one that "
             "overlaps the ensemble."
         )
-    reference = reference.assign({name: _without_marks(reference[name]) for name in names})
+    time_dim = find_axes(reference).time_dim
+    cleaned = {name: Cleaner(reference, name, time_dim)({}).data for name in names}
+    reference = reference.assign(
+        {name: _without_marks(reference[name].copy(data=own)) for name, own in cleaned.items()}
+    )
     truths = laid_out_like(layout, axes, reference, times)
     earlier = (
         laid_out_like(layout, axes, reference, frames[START].values)
@@ -85,13 +91,18 @@ def grid_pairs(
         own = xr.Dataset({"members": frames[name]}).assign(
             truth=truths[name].variable,
             error=float(given_for(error, name, name) or 0),
-            weight=field(np.resize(gridded.grid.areas, (1, gridded.size)), name).isel({dim: 0}),
+            weight=(index := Elements.of(gridded, name).index).copy(
+                data=gridded.grid.areas[index.values % gridded.grid.cells]
+            ),
         )
         own["climate"] = (
             own.truth.mean(dim) if ensemble.climate is None else field(ensemble.climate, name)
         )
         if earlier:
             own["persistence"] = earlier[name].variable
+        if turn := gridded.turns.get(name):
+            compared = [key for key in ("members", "climate", "persistence") if key in own]
+            own = own.assign({key: nearest_to(own[key], own.truth, turn) for key in compared})
         if ensemble.trained is not None:
             own["trained"] = dim, ensemble.trained
         for label, region in regions.items():

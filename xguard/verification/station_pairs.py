@@ -33,6 +33,13 @@ def station_pairs(
     gridded = ensemble.gridded
     table = _checked(ingest(gridded, obs, keep_places=True, **reading), ensemble, qc)
     rows, flags, known, reports = table.rows, table.flags, table.quantities, table.reports
+    if turning := [
+        known[i].name for i in np.unique(table["variable"]) if known[i].name in gridded.turns
+    ]:
+        raise ValueError(
+            f"The direction {turning[0]!r} is scored only against a field on the grid. Drop it "
+            "from the observations."
+        )
     details = {"pairing": ", ".join(reports.pairing)}
     if isinstance(bias, str) and bias == "station":
         raise ValueError(
@@ -47,7 +54,7 @@ def station_pairs(
         rows, count = _debiased(rows, ensemble, bias)
         details["bias"] = f"removed at {count} stations by the table"
 
-    domain = ensemble.transform.domain if ensemble.transform else np.ones(gridded.size, bool)
+    domain = ensemble.transform.observable if ensemble.transform else np.ones(gridded.size, bool)
     operator = averaging(rows, known, gridded, domain)
     row, frame = _meetings(rows, operator, ensemble)
     flags.mark(rows.index.difference(rows.index[row]), Status.OUTSIDE_THE_PERIOD)

@@ -13,9 +13,12 @@ from xguard.grid.axes import (
     bounds_of,
     cell_method,
     find,
+    is_time_offset,
     is_vertical,
     with_standard_axes,
 )
+from xguard.grid.flags import is_flag
+from xguard.grid.units import conversion
 from xguard.observations.io.dataframes import parse_dates
 from xguard.observations.io.decoding import decoded
 from xguard.observations.io.ragged import (
@@ -24,7 +27,7 @@ from xguard.observations.io.ragged import (
     inherited,
     on_one_sample_dimension,
 )
-from xguard.observations.io.roles import is_flag, station_variable, vertical_variable
+from xguard.observations.io.roles import station_variable, vertical_variable
 
 ROLES = {"time": "time", "lat": "latitude", "lon": "longitude"}
 SIDES = ("lower", "upper")
@@ -41,8 +44,10 @@ def split_parts(source: xr.Dataset) -> list[xr.Dataset]:
     whole = _dataset(variables, given)
     if (time := _time(whole)) is None:
         raise ValueError(
-            f"The observations have no time among {listed(source.variables)}. Name it 'time'."
+            f"The observations have no time among {listed(source.variables)}. Name it 'time', or "
+            "say which column holds it, as in columns={'time': 'valid'}."
         )
+    variables = _with_own_times(variables, whole, time)
     latitude = find(whole, "latitude")
     ragged = find_ragged_indices(variables, whole[latitude].dims if latitude else ())
     for indexing in ragged.values():
@@ -77,6 +82,20 @@ def split_parts(source: xr.Dataset) -> list[xr.Dataset]:
             f"{listed(source.data_vars)}. Convert the measurements to numbers."
         )
     return parts
+
+
+def _with_own_times(variables: Variables, ds: xr.Dataset, time: Hashable) -> Variables:
+    """Add each pixel's offset to the time of its file, if there is one."""
+    offset = next((name for name in variables if is_time_offset(ds[name])), None)
+    if offset is None or time not in variables or variables[time].dtype.kind != "M":
+        return variables
+    variables = dict(variables)
+    own, nominal = variables.pop(offset), variables[time]
+    if own.dtype.kind != "m":
+        seconds = own * conversion(own.attrs["units"], "s", f"The offset {offset!r}")[0]
+        own = own.copy(data=np.round(1e3 * seconds.values).astype("m8[ms]"))
+    times = (nominal.to_base_variable() + own).transpose(..., *own.dims)
+    return variables | {time: xr.Variable(times.dims, times.values, {"standard_name": "time"})}
 
 
 def _dataset(variables: Variables, coordinates: Iterable[Hashable]) -> xr.Dataset:

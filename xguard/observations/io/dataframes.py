@@ -10,9 +10,20 @@ import xarray as xr
 from xguard.arguments import listed
 from xguard.grid.axes import NAMES
 from xguard.grid.units import converts
-from xguard.observations.io.readers import READERS
 
-TIME_PARTS = ("year", "month", "day", "hour", "minute", "second")
+# Columns with these names hold the parts of a date. Case tells a month's MM from a minute's mm.
+TIME_PARTS = {
+    "year": r"(?i)year|yyyy|yy|yr",
+    "month": r"(?i:month|mon|mo)|MM",
+    "day": r"(?i:day|dy)|DD",
+    "day_of_year": r"(?i)doy|day.?of.?year|yday|jday|julian.?day",
+    "hour": r"(?i)hour|hr|hh",
+    "minute": r"(?i:minute)|mm|mn",
+    "second": r"(?i)second",
+}
+WRITTEN_DATE = r"\s*\d{4}-\d\d-\d\d.*"
+NO_UNITS = ("", "-", "--", "n/a", "none", "text", "unitless")
+UNREAD = "unread"  # This attribute holds the error of a column with text among its numbers.
 ZONE_NAMES = ("tz", "timezone", "time_zone")
 UNIVERSAL = re.compile(r"(?i)utc|gmt|z|iso.*|[ymdhst\W]{6,}z?")
 COMPACT_DATE = r"(?:1[789]|2[01])\d\d(?:0[1-9]|1[0-2])[0-3]\d(?:\d{4})?"
@@ -24,12 +35,21 @@ REMEDY = "Write them as 2014-01-31T12:00, or parse them with pandas.to_datetime 
 def split_header(header: Hashable) -> tuple[str, str | None]:
     """Split a header such as "tas (degC)" into the name and the units."""
     found = re.fullmatch(r"(.+?)\s*[(\[](.+)[)\]]", text := str(header).strip())
-    return (found[1], found[2].strip()) if found else (text, None)
+    units = found[2].strip() if found else ""
+    return found[1] if found else text, None if units.lower() in NO_UNITS else units
 
 
-@READERS.register("DataFrame")
+def names_time(name: str) -> bool:
+    return name.lower() in NAMES["time"][:-1] or bool(re.fullmatch(TIME_PARTS["year"], name))
+
+
+def has_time(frame: pd.DataFrame) -> bool:
+    """Look for a column that is named as a time, since a list of stations may say when they ran."""
+    return any(names_time(split_header(header)[0]) for header in frame)
+
+
 def from_frame(frame: pd.DataFrame) -> xr.Dataset:
-    frame = frame.reset_index(drop=not any(frame.index.names))
+    frame = frame.reset_index(drop=True)
     if frame.columns.has_duplicates:
         twice = frame.columns[frame.columns.duplicated()]
         raise ValueError(f"The table has several columns named {listed(twice)}. Rename them.")
@@ -40,6 +60,7 @@ def from_frame(frame: pd.DataFrame) -> xr.Dataset:
         if name.lower() in set(NAMES["time"]) - {"t"} and units:
             units = _time_units(name, units, frame[header])
         columns[name], attrs[name] = frame[header], {"units": units} if units else {}
+        attrs[name] |= frame.attrs.get(header, {})
     columns = _with_one_time(columns)
     variables = {name: ("obs", _array(c), attrs.get(name)) for name, c in columns.items()}
     return xr.Dataset(variables)
@@ -59,6 +80,10 @@ def _time_units(name: str, units: str, column: pd.Series) -> str | None:
 def _with_one_time(columns: dict[str, pd.Series]) -> dict[str, pd.Series]:
     """Join a date and a time of day, or a year, month and day, in the column "time"."""
     names = {name.lower(): name for name in columns}
+    if "date" in names or any(re.fullmatch(TIME_PARTS["year"], name) for name in columns):
+        for part, pattern in TIME_PARTS.items():
+            if found := [name for name in columns if re.fullmatch(pattern, name)]:
+                names = {k: v for k, v in names.items() if v != found[0]} | {part: found[0]}
 
     def taken(key: str) -> pd.Series:
         return columns.pop(names.pop(key))
@@ -75,15 +100,38 @@ def _with_one_time(columns: dict[str, pd.Series]) -> dict[str, pd.Series]:
         columns["time"] = day + taken("time").astype("string").str.strip()
     elif "date" in names and "hour" in names and "time" not in names:
         days = pd.Series(parse_dates(taken("date")))
-        parts = (pd.to_timedelta(taken(p).astype(float), p) for p in TIME_PARTS[3:] if p in names)
+        parts = (
+            pd.to_timedelta(taken(p).astype(float), p) for p in list(TIME_PARTS)[4:] if p in names
+        )
         columns["time"] = sum(parts, days)
     elif "year" in names and not set(NAMES["time"][:-1]) & set(names):
-        fields = {part: taken(part).astype(float) for part in TIME_PARTS if part in names}
-        columns["time"] = pd.to_datetime(pd.DataFrame({"month": 1, "day": 1} | fields))
+        columns["time"] = _from_parts({p: taken(p).astype(float) for p in TIME_PARTS if p in names})
+    elif not set(NAMES["time"][:-1]) & set(names):
+        dated = [k for k in names if columns[names[k]].dtype.kind == "O" and holds(k, WRITTEN_DATE)]
+        if len(dated) == 1 and not any(own.dtype.kind == "M" for own in columns.values()):
+            columns["time"] = taken(dated[0])
     times = ["time"] * ("time" in columns) + [names[key] for key in NAMES["time"] if key in names]
     if times and (zone := next((names[key] for key in ZONE_NAMES if key in names), None)):
         columns[times[0]] = _in_utc(columns[times[0]], columns.pop(zone))
     return columns
+
+
+def _from_parts(parts: dict[str, pd.Series]) -> pd.Series:
+    if (parts["year"] < 100).any():
+        raise ValueError(f"The observations' years have only two digits. {REMEDY}")
+    into_year = parts.pop("day_of_year", None)
+    if into_year is not None and "month" not in parts:
+        return _from_parts({k: v for k, v in parts.items() if k != "day"}) + pd.to_timedelta(
+            into_year - 1, "D"
+        )
+    if "day" in parts and "month" not in parts:
+        raise ValueError(
+            "The observations have a year and a day, but no month. Add a column 'month', or name "
+            "a day of the year 'doy'."
+        )
+    if "hour" in parts and (parts["hour"] > 24).any():  # These are times of day, as in 1430.
+        parts |= {"hour": parts["hour"] // 100, "minute": parts["hour"] % 100}
+    return pd.to_datetime(pd.DataFrame({"month": 1, "day": 1} | parts))
 
 
 def _in_utc(times: pd.Series, zones: pd.Series) -> pd.Series:

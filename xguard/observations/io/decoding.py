@@ -8,9 +8,8 @@ import pandas as pd
 import xarray as xr
 
 from xguard.grid.axes import bounds_of
+from xguard.grid.cleaning import Invalid, may_be_invalid
 from xguard.grid.gridded import UNMASKED_FILL
-
-RANGES = ("valid_range", "valid_min", "valid_max")
 
 
 def decoded(ds: xr.Dataset) -> dict[Hashable, xr.Variable]:
@@ -59,27 +58,11 @@ def _masked(variable: xr.Variable) -> xr.Variable:
             missing |= np.isin(values, markers.astype(np.float32))
     if (fill := _default_fill(variable)) is not None:
         missing |= np.abs(values - (float(fill[0]) * scale + offset)) < abs(scale) / 2
-    if set(RANGES) & set(variable.attrs):
-        outside = _outside_range(variable, scale, offset) & ~missing
-        # A range that most values break is stale, as after a change of units.
-        missing |= outside & (2 * outside.sum() <= (np.isfinite(values) & ~missing).sum())
+    if may_be_invalid(variable):
+        missing |= Invalid.of(variable, values[~missing])(values)
     if not missing.any():
         return variable
     return variable.copy(data=np.where(missing, np.nan, values))
-
-
-def _outside_range(variable: xr.Variable, scale: float, offset: float) -> np.ndarray:
-    attrs, values = variable.attrs, variable.values
-    given = attrs.get("valid_range", [attrs.get("valid_min"), attrs.get("valid_max")])
-    outside = np.zeros(values.shape, bool)
-    if "east" in str(attrs.get("units")).lower() or np.size(given) != 2:
-        return outside  # A longitude in the other convention is still a longitude.
-    for limit, side in zip(given, (-1, 1), strict=True):
-        if (kind := np.asarray(limit).dtype.kind) in "fiu":
-            packed = kind in "iu" and (scale, offset) != (1, 0)
-            edge = float(limit) * scale + offset if packed else float(limit)
-            outside |= side * np.sign(scale if packed else 1) * (values - edge) > 1e-6 * abs(edge)
-    return outside
 
 
 def _as_dates(variable: xr.Variable) -> xr.Variable:

@@ -9,9 +9,9 @@ import xarray as xr
 from xguard.arguments import listed
 from xguard.grid.axes import cell_method
 from xguard.grid.calendars import calendar_of, numbers_in_calendar, to_labels
+from xguard.grid.cleaning import RANGES
 from xguard.grid.units import conversion_between
 from xguard.observations.io.cf import SIDES
-from xguard.observations.io.decoding import RANGES
 
 # These attributes no longer hold once a part is flat.
 LAYOUT_ATTRIBUTES = ("coordinates", "bounds", *RANGES)

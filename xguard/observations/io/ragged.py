@@ -40,7 +40,10 @@ def find_ragged_indices(
         if (named := _marked(name, variable, COUNT_MARKS)) is not None:
             counts = values.clip(0)
             fitting = [dim for dim in others if sizes[dim] == counts.sum()]
-            for child in [named] if named in sizes else fitting[:1]:
+            # A file may name the wrong dimension, while its counts fit just one other.
+            timed = {d for v in variables.values() if v.dtype.kind == "M" for d in v.dims} - {own}
+            wrong = named not in timed and len(fitting) == 1 and fitting[0] in timed
+            for child in [named] if named in sizes and not wrong else fitting[:1]:
                 ragged[child] = RaggedIndex(name, own, _from_counts(name, counts, child, variables))
         elif (named := _marked(name, variable, INDEX_MARKS)) is not None:
             for parent in [named] if named in sizes else [d for d in places if d != own][:1]:

@@ -1,9 +1,9 @@
 """The interface of a reader of observations, its registry, and the readers of xarray's forms."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
+from inspect import signature
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import xarray as xr
@@ -11,8 +11,8 @@ import xarray as xr
 from xguard.grid.axes import UNNAMED
 from xguard.registry import Registry
 
-Reader = Callable[[Any], xr.Dataset]
-"""A function from a source to a Dataset in any layout, which may still be encoded.
+Reader = Callable[..., xr.Dataset | pd.DataFrame]
+"""A function from a source to a table, or to a Dataset in any layout, which may still be encoded.
 
 To add a reader, write such a function in a file of `xguard.observations.io`, and decorate it with
 `READERS.register(...)`, giving the suffixes of its files or the name of the class that it takes.
@@ -21,8 +21,11 @@ To add a reader, write such a function in a file of `xguard.observations.io`, an
 READERS: Registry[Reader] = Registry("xguard.observations.io")
 
 
-def read_source(source: object) -> xr.Dataset:
-    """Read a source with the reader for its class or suffix. Other paths are taken for NetCDF."""
+def read_source(source: object, text: Collection[Hashable] = ()) -> xr.Dataset | pd.DataFrame:
+    """Read a source with the reader for its class or suffix. Other paths are taken for NetCDF.
+
+    A reader that takes an argument `text` is told which columns are not to become numbers.
+    """
     if isinstance(source, str | os.PathLike):
         source = Path(source).expanduser()
         # The second suffix from the end is that of a compressed file, as in obs.csv.gz.
@@ -34,7 +37,13 @@ def read_source(source: object) -> xr.Dataset:
             "Observations must be a Dataset, DataArray, DataFrame, path or a list of these, not "
             f"{type(source).__name__}."
         )
-    return READERS[known[0]](source)
+    reader = READERS[known[0]]
+    return reader(source, text=text) if "text" in signature(reader).parameters else reader(source)
+
+
+@READERS.register("DataFrame")
+def from_pandas(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame
 
 
 @READERS.register(".nc")

@@ -6,13 +6,12 @@ from collections.abc import Hashable
 import xarray as xr
 
 from xguard.grid.axes import NAMES, find, is_vertical
+from xguard.grid.flags import ancillary, flags_of, is_flag, is_flag_name, named_after
 
 ID_NAMES = (
     *("station", "station_id", "stationid", "station_name", "site", "site_id", "stn", "stid"),
-    *("wmo_id", "location", "id"),
+    *("wmo_id", "location_id", "location", "id"),
 )
-FLAG_SUFFIX = r"[_ ](?:qc|q?flags?|qc_flags?|quality|quality_control|quality_flags?)"
-GENERAL_FLAGS = ("qc", "flag", "qc_flag", "qflag", "quality", "quality_flag", "quality_level")
 ERROR_SUFFIX = r"[_ ](?:err|error|standard_error|uncertainty)"
 ERROR_WORDS = re.compile(r"(?i)standard_error|uncertainty|(?:\b|_)(?:err|error|sigma)(?:\b|_)")
 
@@ -20,18 +19,7 @@ ERROR_WORDS = re.compile(r"(?i)standard_error|uncertainty|(?:\b|_)(?:err|error|s
 def is_label_name(name: str) -> bool:
     """Return whether a column of this name is text, however much it looks like numbers."""
     name = name.lower().replace(" ", "_")
-    return name in (*ID_NAMES, "name", "wban") or name.endswith("_id") or _is_flag_name(name)
-
-
-def _is_flag_name(name: Hashable) -> bool:
-    text = str(name).lower()
-    return text in GENERAL_FLAGS or re.fullmatch(f".+{FLAG_SUFFIX}", text) is not None
-
-
-def is_flag(name: Hashable, variable: xr.Variable) -> bool:
-    standard = str(variable.attrs.get("standard_name", ""))
-    described = {"flag_values", "flag_masks", "flag_meanings"} & set(variable.attrs)
-    return bool(described) or standard.endswith("_flag") or _is_flag_name(name)
+    return name in (*ID_NAMES, "name", "wban") or name.endswith("_id") or is_flag_name(name)
 
 
 def station_variable(ds: xr.Dataset) -> Hashable | None:
@@ -59,29 +47,16 @@ def vertical_variable(ds: xr.Dataset, besides: Hashable | None = None) -> Hashab
     return min(found, key=rank, default=None)
 
 
-def _ancillary(ds: xr.Dataset, name: Hashable) -> list[Hashable]:
-    text = str(ds.variables[name].attrs.get("ancillary_variables", ""))
-    return [other for other in re.split(r"[,\s]+", text) if other in ds.variables]
-
-
-def _named_after(ds: xr.Dataset, stems: list[Hashable], suffix: str) -> list[Hashable]:
-    pattern = f"(?i)(?:{'|'.join(re.escape(str(stem)) for stem in stems)}){suffix}"
-    return [name for name in ds.variables if re.fullmatch(pattern, str(name))]
-
-
 def flag_variables(ds: xr.Dataset, name: Hashable) -> list[Hashable]:
     """Find the flags of `name`, and of its time and place."""
     vertical = vertical_variable(ds, besides=name)
     owners = [name, *(n for n in ("time", "lat", "lon", vertical) if n in ds.coords)]
-    found = [other for owner in owners for other in _ancillary(ds, owner)]
-    found += _named_after(ds, [*owners, "position", "juld", "latitude", "longitude"], FLAG_SUFFIX)
-    found += [other for other in ds.variables if str(other).lower() in GENERAL_FLAGS]
-    return [other for other in dict.fromkeys(found) if is_flag(other, ds.variables[other])]
+    return flags_of(ds, [*owners, "position", "juld", "latitude", "longitude"])
 
 
 def error_variable(ds: xr.Dataset, name: Hashable) -> Hashable | None:
     """Find the source's own standard error of `name`."""
-    for other in _ancillary(ds, name) + _named_after(ds, [name], ERROR_SUFFIX):
+    for other in ancillary(ds, name) + named_after(ds, [name], ERROR_SUFFIX):
         variable = ds.variables[other]
         text = f"{other} {variable.attrs.get('standard_name', '')}"
         usable = variable.dtype.kind in "fiu" and not is_flag(other, variable)

@@ -1,48 +1,81 @@
 """CSV files, as data centres and spreadsheets save them."""
 
 import csv
-import os
 import re
+from collections.abc import Collection, Hashable
+from io import BytesIO
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from xguard.arguments import listed
-from xguard.grid.axes import NAMES, find
-from xguard.observations.io.dataframes import TIME_PARTS, from_frame, split_header
+from xguard.grid.axes import NAMES
+from xguard.observations.io.dataframes import (
+    COMPACT_DATE,
+    TIME_PARTS,
+    UNREAD,
+    names_time,
+    split_header,
+)
 from xguard.observations.io.readers import READERS
 from xguard.observations.io.roles import is_label_name
 
 DELIMITERS = ",;\t| "
 SAMPLE = 300  # The header is sought in this many lines.
-MISSING = ("", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "missing", "m", "-", "--", "?")
+MISSING = (
+    "",
+    "na",
+    "n/a",
+    "n.a.",
+    "#n/a",
+    "nan",
+    "null",
+    "none",
+    "missing",
+    "m",
+    "mm",
+    "-",
+    "--",
+    "?",
+)
 SENTINELS = (-999, -999.9, -999.99, -9999, -9999.9, -9999.99, -99999)
 TOTALS = ("total", "totals", "sum", "average", "mean")
 MOSTLY = 0.5  # A column is meant as numbers if this share of its cells is.
 GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d+)?"
+# This matches a number or a date, and no name or units.
+DATUM = r"(?:[-+.]?\d+\D\d|[-+.]?\d\d)[^ ]*(?: \d.*)?|\d+ \w+ \d{4}.*"
 COMPASS = r"(?i)^([\d.,]+) ?°? ?([NSEW])$"
 
 
 @READERS.register(".csv", ".tsv", ".txt")
-def read_csv(path: str | os.PathLike[str]) -> xr.Dataset:
-    """Read a variable from each column, with units from its header or the row under it."""
-    sample = _read(path, sep="\x1f", quoting=csv.QUOTE_NONE, nrows=SAMPLE, names=[0], dtype=str)
+def read_csv(path: Path, text: Collection[Hashable]) -> pd.DataFrame:
+    return parse_table(path, path, text)
+
+
+def parse_table(source: Path | bytes, path: Path, text: Collection[Hashable]) -> pd.DataFrame:
+    """Read the text of the file at `path`, with units from each header or the row under it."""
+    sample = _read(
+        source, path, sep="\x1f", quoting=csv.QUOTE_NONE, nrows=SAMPLE, names=[0], dtype=str
+    )
     lines = sample[0].fillna("").tolist()
     row, delimiter = _find_header(path, lines)
     names, skipped = _cells(lines[row], delimiter), row + 1
     header = list(names)
     below = _cells(lines[skipped], delimiter) if skipped < len(lines) else []
-    if any(below) and not any(re.match(r"[-+.]?\d+\D\d|[-+.]?\d\d", cell) for cell in below):
+    if any(below) and not any(re.fullmatch(DATUM, cell) for cell in below):
         pairs = zip(names, below + [""] * len(names), strict=False)
         names, skipped = [f"{n} [{u.strip('[]()')}]" if n and u else n for n, u in pairs], row + 2
     if twice := {name for name in names if name and names.count(name) > 1}:
         raise ValueError(f"{path} has several columns named {listed(twice)}. Rename them.")
 
     commas = delimiter != "," and any(re.search(r"\d,\d", line) for line in lines[skipped:])
-    labels = [i for i, name in enumerate(names) if is_label_name(split_header(name)[0])]
+    short = [split_header(name)[0] for name in names]
+    labels = [i for i, name in enumerate(short) if name in text or is_label_name(name)]
     frame = _read(
+        source,
         path,
         sep=r"\s+" if delimiter == " " else delimiter,
         skiprows=skipped,
@@ -58,26 +91,46 @@ def read_csv(path: str | os.PathLike[str]) -> xr.Dataset:
         )
     frame = frame.iloc[:, :-1].set_axis(names, axis=1).drop(columns="", errors="ignore")
     values = [name for i, name in enumerate(names) if name and i not in labels]
-    text = {n: _tidied(frame[n]) for n in values if frame[n].dtype.kind not in "fiu"}
-    decimal = _decimal_mark(list(text.values()), points=len(text) < len(values))
-    for name, cells in text.items():
-        numbers = _numbers(cells, decimal, f"{name!r} in {path}")
+    written = {n: _tidied(frame[n]) for n in values if frame[n].dtype.kind not in "fiu"}
+    decimal = _decimal_mark(list(written.values()), points=len(written) < len(values))
+    unread: dict[str, dict[str, str]] = {}
+    for name, cells in written.items():
+        numbers, fault = _numbers(cells, decimal, f"{name!r} in {path}")
         frame[name] = frame[name] if numbers is None else numbers
-    ds = from_frame(frame.assign(**{name: _without_sentinels(frame[name]) for name in values}))
-    time = ds[find(ds, "time")]
-    if find(ds, "latitude") and time.dtype.kind in "fiu" and time.count() and not time.attrs:
+        if fault and _places_rows(split_header(name)[0]):
+            raise ValueError(fault)
+        unread |= {name: {UNREAD: fault}} if fault else {}  # It matters only if the column is used.
+    frame = frame.assign(**{name: _without_sentinels(frame[name]) for name in values})
+    frame.attrs = unread
+    _require_dates(frame, path)
+    return frame
+
+
+def _require_dates(frame: pd.DataFrame, path: Path) -> None:
+    """Refuse times that are bare numbers, such as a spreadsheet's, at places on the Earth."""
+    names = {str(header).lower(): frame[header] for header in frame}
+    time = next((names[name] for name in NAMES["time"][:-1] if name in names), None)
+    placed = any(split_header(name)[0] in NAMES["latitude"] for name in names)
+    if time is None or not (placed and time.dtype.kind in "fiu" and time.count()):
+        return
+    if not time.dropna().head().astype(str).str.fullmatch(rf"{COMPACT_DATE}(?:\.0)?").all():
         raise ValueError(
-            f"The times in {path}, such as {time.values[0]:g}, are numbers without units. Save "
+            f"The times in {path}, such as {time.iloc[0]:g}, are numbers without units. Save "
             f"them as dates, or name the column like '{time.name} (days since 1899-12-30)', which "
             "is how a spreadsheet counts."
         )
-    return ds
 
 
-def _read(path: str | os.PathLike[str], **options: Any) -> pd.DataFrame:
+def _places_rows(name: str) -> bool:
+    placing = (*NAMES["latitude"], *NAMES["longitude"], "x", "y")
+    parts = any(re.fullmatch(pattern, name) for pattern in TIME_PARTS.values())
+    return parts or names_time(name) or name.lower() in placing
+
+
+def _read(source: Path | bytes, path: Path, **options: Any) -> pd.DataFrame:
     try:
         return pd.read_csv(
-            path,
+            BytesIO(source) if isinstance(source, bytes) else source,
             header=None,
             encoding="utf-8-sig",
             keep_default_na=False,
@@ -101,22 +154,17 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _find_header(path: str | os.PathLike[str], lines: list[str]) -> tuple[int, str]:
-    """Find the line that names a time among the most columns, and its delimiter."""
-    times = {*NAMES["time"], TIME_PARTS[0]} - {"t"}
-    for delimiters in (DELIMITERS[:-1], DELIMITERS[-1]):
-        found = {}
-        for row, line in enumerate(lines):
-            for delimiter in delimiters:
-                names = [split_header(cell)[0].lower() for cell in _cells(line, delimiter) if cell]
-                if len(names) > 2 and times & set(names):
-                    found[row, delimiter] = len(names)
-        if found:
-            return max(found, key=found.__getitem__)
-    raise ValueError(
-        f"{path} has no header with a column named 'time' or 'date'. Begin it with one such as "
-        "time,lat,lon,tas."
-    )
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
+    """Find the first of the widest lines that name a time or a place, and its delimiter."""
+    found = {}
+    for (row, line), delimiter in product(enumerate(lines), DELIMITERS):
+        cells = [cell for cell in _cells(line, delimiter) if cell]
+        known = any(_places_rows(split_header(cell)[0]) for cell in cells)
+        if len(cells) > 2 and (known or not any(re.fullmatch(DATUM, cell) for cell in cells)):
+            found[row, delimiter] = known, delimiter != " ", len(cells)
+    if not found:
+        raise ValueError(f"{path} has no header. Begin it with one such as time,lat,lon,tas.")
+    return max(found, key=found.__getitem__)
 
 
 def _without_remarks(frame: pd.DataFrame, header: list[str]) -> pd.DataFrame:
@@ -152,8 +200,8 @@ def _decimal_mark(columns: list[pd.Series], *, points: bool) -> str | None:
     return "." if points or shows(r"\.", ",") else None
 
 
-def _numbers(cells: pd.Series, decimal: str | None, where: str) -> pd.Series | None:
-    """Parse a column of numbers, or return None for one of text."""
+def _numbers(cells: pd.Series, decimal: str | None, where: str) -> tuple[pd.Series | None, str]:
+    """Parse a column of numbers, or give None for one of text. Also describe any fault in it."""
     if decimal == ",":
         unsure = cells.str.fullmatch(GROUPED.format(r"\.", "x"))
         grouped = cells.str.fullmatch(GROUPED.format(r"\.", ",")) & ~unsure
@@ -164,18 +212,18 @@ def _numbers(cells: pd.Series, decimal: str | None, where: str) -> pd.Series | N
         plain = cells.mask(grouped, cells.str.replace(",", ""))
     numbers = pd.to_numeric(plain, errors="coerce").astype(float)
     if unsure.any():
-        raise ValueError(
+        return numbers, (
             f"Line {unsure.idxmax()} of {where} has {cells[unsure.idxmax()]!r}, whose mark may "
             "separate thousands or decimals. Save the numbers with a decimal point alone."
         )
     if len(cells) and numbers.notna().mean() < MOSTLY:
-        return None
+        return None, ""
     if (unread := numbers.isna()).any():
-        raise ValueError(
+        return numbers, (
             f"Line {unread.idxmax()} of {where} has {cells[unread.idxmax()]!r} among numbers. "
             "Replace it by a number, or leave the cell empty."
         )
-    return numbers
+    return numbers, ""
 
 
 def _without_sentinels(column: pd.Series) -> pd.Series:
