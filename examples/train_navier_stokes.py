@@ -22,6 +22,7 @@ parser.add_argument("--points", type=int, default=32)
 parser.add_argument("--trajectories", type=int, default=64)
 parser.add_argument("--width", type=int, default=32)
 parser.add_argument("--depth", type=int, default=4)
+parser.add_argument("--network", default="gated", choices=["gated", "unet"])
 parser.add_argument("--scale", type=int, default=1, help="multiplies the steps")
 args = parser.parse_args()
 
@@ -33,7 +34,7 @@ model = record.guard.fit(
     steps={name: args.scale * count for name, count in STEPS[args.kind].items()},
     periodic=["y", "x"],
     history=1,
-    architecture=xguard.Architecture(width=args.width, depth=args.depth),
+    architecture=xguard.Architecture(width=args.width, depth=args.depth, network=args.network),
     seed=0,
     checkpoint=args.checkpoint,
 )

@@ -59,6 +59,7 @@ class Case:
 
 def trained(name: str, record: xr.DataArray, **options: object) -> xguard.Model:
     if not (path := args.output / f"{name}.safetensors").exists():
+        options["architecture"] = xguard.Architecture(window=5)  # GUARD needs the joint network.
         record.guard.fit("diffusion", seed=0, **options).save(path)
     return xguard.load(path)
 

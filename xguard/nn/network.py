@@ -73,8 +73,8 @@ class Architecture:
         depth: The number of residual blocks, at each level of a U-Net.
         window: The number of frames that a diffusion prior's joint network denoises together.
             Only the paper's methods need that network, so it is trained only if this is given.
-        network: "unet", which is the default for a map, "gated", which is that for a line, or
-            your own subclass of `xguard.Network`.
+        network: "unet", which is the default for a map, "gated", which is that for a line and has
+            no transport stage, or your own subclass of `xguard.Network`.
         denoiser_width: The width of the residual's denoiser, if it is to differ from `width`.
     """
 

@@ -151,5 +151,6 @@ def require_same_kind(times: np.ndarray, gridded: Gridded) -> None:
         kinds = ["plain numbers", "dates"][:: 1 if gridded.clock.calendar else -1]
         raise ValueError(
             f"The observations' times are {kinds[0]}, such as {times.flat[0]}, and the grid's are "
-            f"{kinds[1]}. Label both alike; numbers need units such as 'days since 1950-01-01'."
+            f"{kinds[1]}. Label both alike; numbers need units, as a spreadsheet's do in a column "
+            "named 'time (days since 1899-12-30)'."
         )

@@ -94,7 +94,7 @@ def _base(stages: Stages, name: str, fit: Callable[[], GaussianPrior]) -> Gaussi
 
 
 def _training_data(record: Record, base: GaussianPrior, plan: TrainingPlan) -> TrainingData:
-    on_map = plan.transport and min(base.geometry.shape) > 1
+    on_map = plan.transports(base.geometry.shape)
     points = (3 * 2**12 if on_map else 2**12) if plan.device.type == "cpu" else 2**17
     batch = min(max(points // base.geometry.cells, 4), 128)
     # Neither codes nor mirror images have a forcing that goes with them.
@@ -128,7 +128,7 @@ def _trained(base: GaussianPrior, data: TrainingData, stages: Stages) -> Learned
     plan, geometry = stages.plan, base.geometry
     design: dict[str, Any] = {"architecture": plan.architecture, "interpolant": plan.interpolant}
     design["drivers"] = data.drivers
-    if plan.transport and min(geometry.shape) > 1:
+    if plan.transports(geometry.shape):
         design |= {"regime": regime_of(base.to(plan.device), data), "coarse_shape": geometry.shape}
     else:
         design |= {"regime": None, "coarse_shape": sufficient_shape(_probe(data, 16), geometry)}

@@ -81,6 +81,10 @@ class TrainingPlan:
     transport: bool = True  # A checkpoint up to version 3 has no transport, nor a forced network.
     began: float = field(default_factory=time.monotonic)
 
+    def transports(self, shape: Sequence[int]) -> bool:
+        """Whether a grid of this `shape` is moved before it is corrected."""
+        return self.transport and min(shape) > 1 and self.architecture.network != "gated"
+
     @property
     def shares(self) -> dict[str, float]:
         shares = shares_of(self.kind, self.latent)

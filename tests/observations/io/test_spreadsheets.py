@@ -94,7 +94,8 @@ AMBIGUOUS = {
     "Line 2.*more cells than the header": replaced(("-1.5", "-1,5")),
     "thousands or decimals": replaced((",", ";"), (".", ","), ("1234,25", "1.234")),
     "several columns named 'lat'": replaced(("lon", "lat")),
-    "numbers without units": dated("416%d.5"),
+    "'1.5 C' among numbers": replaced(("-1.5", "1.5 C"), ("1234.25", "2.5 C"), ("0.125", "0.1 C")),
+    "has 'K' under it": replaced(("tas", "tas (degF)\n,UTC,,,K")),
     "no header": CLEAN.partition("\n")[2],
     "marked 'EST'": replaced(("time", "time (EST)")),
     "not UTF-8": replaced(("007", "Zürich")).encode("cp1252"),
@@ -105,3 +106,9 @@ AMBIGUOUS = {
 def test_what_is_ambiguous_is_refused(tmp_path, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, AMBIGUOUS[message])
+
+
+def test_a_spreadsheets_day_numbers_are_refused_with_their_remedy(tmp_path, record, model):
+    (path := tmp_path / "stations.csv").write_text(dated("416%d.5").replace("tas", "air"))
+    with pytest.raises(ValueError, match="days since 1899-12-30"):
+        record.guard.assimilate(path, model=model)

@@ -32,9 +32,13 @@ NAMED_MONTH = r"(?i)(?=.*\b\d{4}\b).*(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|
 REMEDY = "Write them as 2014-01-31T12:00, or parse them with pandas.to_datetime and their format."
 
 
+def _plain_brackets(header: Hashable) -> str:
+    return str(header).strip().replace("（", "(").replace("）", ")")
+
+
 def split_header(header: Hashable) -> tuple[str, str | None]:
     """Split a header such as "tas (degC)" into the name and the units."""
-    found = re.fullmatch(r"(.+?)\s*[(\[](.+)[)\]]", text := str(header).strip())
+    found = re.fullmatch(r"(.+?)\s*[(\[](.+)[)\]]", text := _plain_brackets(header))
     units = found[2].strip() if found else ""
     return found[1] if found else text, None if units.lower() in NO_UNITS else units
 

@@ -14,7 +14,6 @@ import pandas as pd
 from xguard.arguments import listed
 from xguard.grid.axes import NAMES
 from xguard.observations.io.dataframes import (
-    COMPACT_DATE,
     TIME_PARTS,
     UNREAD,
     names_time,
@@ -25,28 +24,14 @@ from xguard.observations.io.roles import is_label_name
 
 DELIMITERS = ",;\t| "
 SAMPLE = 300  # The header is sought in this many lines.
-MISSING = (
-    "",
-    "na",
-    "n/a",
-    "n.a.",
-    "#n/a",
-    "nan",
-    "null",
-    "none",
-    "missing",
-    "m",
-    "mm",
-    "-",
-    "--",
-    "?",
-)
+MISSING = r"(?i)|#?n[./]?a\.?|nan|null|none|missing|mm?|--?|\?"
 SENTINELS = (-999, -999.9, -999.99, -9999, -9999.9, -9999.99, -99999)
 TOTALS = ("total", "totals", "sum", "average", "mean")
 MOSTLY = 0.5  # A column is meant as numbers if this share of its cells is.
 GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d+)?"
 # This matches a number or a date, and no name or units.
-DATUM = r"(?:[-+.]?\d+\D\d|[-+.]?\d\d)[^ ]*(?: \d.*)?|\d+ \w+ \d{4}.*"
+DATUM = r"(?:[-+.]?\d+\D\d|[-+.]?\d\d)[^ ]*(?: \d.*)?|\d+ \w+ \d{4}.*|[02-9]"
+WITH_UNITS = r"[-+]?\d+[.,]\d+ ?[a-zA-Z°%µ/]{1,6}"
 COMPASS = r"(?i)^([\d.,]+) ?°? ?([NSEW])$"
 
 
@@ -67,7 +52,7 @@ def parse_table(source: Path | bytes, path: Path, text: Collection[Hashable]) ->
     below = _cells(lines[skipped], delimiter) if skipped < len(lines) else []
     if any(below) and not any(re.fullmatch(DATUM, cell) for cell in below):
         pairs = zip(names, below + [""] * len(names), strict=False)
-        names, skipped = [f"{n} [{u.strip('[]()')}]" if n and u else n for n, u in pairs], row + 2
+        names, skipped = [_with_units(name, units.strip("[]()")) for name, units in pairs], row + 2
     if twice := {name for name in names if name and names.count(name) > 1}:
         raise ValueError(f"{path} has several columns named {listed(twice)}. Rename them.")
 
@@ -102,23 +87,14 @@ def parse_table(source: Path | bytes, path: Path, text: Collection[Hashable]) ->
         unread |= {name: {UNREAD: fault}} if fault else {}  # It matters only if the column is used.
     frame = frame.assign(**{name: _without_sentinels(frame[name]) for name in values})
     frame.attrs = unread
-    _require_dates(frame, path)
     return frame
 
 
-def _require_dates(frame: pd.DataFrame, path: Path) -> None:
-    """Refuse times that are bare numbers, such as a spreadsheet's, at places on the Earth."""
-    names = {str(header).lower(): frame[header] for header in frame}
-    time = next((names[name] for name in NAMES["time"][:-1] if name in names), None)
-    placed = any(split_header(name)[0] in NAMES["latitude"] for name in names)
-    if time is None or not (placed and time.dtype.kind in "fiu" and time.count()):
-        return
-    if not time.dropna().head().astype(str).str.fullmatch(rf"{COMPACT_DATE}(?:\.0)?").all():
-        raise ValueError(
-            f"The times in {path}, such as {time.iloc[0]:g}, are numbers without units. Save "
-            f"them as dates, or name the column like '{time.name} (days since 1899-12-30)', which "
-            "is how a spreadsheet counts."
-        )
+def _with_units(header: str, below: str) -> str:
+    name, own = split_header(header)
+    if own and (other := split_header(f"{name} [{below}]")[1]) not in (own, None):
+        raise ValueError(f"The column {header!r} has {other!r} under it. Keep one of these units.")
+    return f"{name} [{below}]" if name and below and not own else header
 
 
 def _places_rows(name: str) -> bool:
@@ -184,7 +160,7 @@ def _tidied(column: pd.Series) -> pd.Series:
     cells = column.dropna().astype(str).str.strip().str.replace("−", "-")
     cells = cells.str.replace(r"(?<=\d)[\s'](?=\d{3}\b)|°$", "", regex=True)
     cells = cells.str.replace(COMPASS, lambda m: "-" * (m[2] in "SWsw") + m[1], regex=True)
-    return cells[~cells.str.lower().isin(MISSING)]
+    return cells[~cells.str.fullmatch(MISSING)]
 
 
 def _decimal_mark(columns: list[pd.Series], *, points: bool) -> str | None:
@@ -216,7 +192,7 @@ def _numbers(cells: pd.Series, decimal: str | None, where: str) -> tuple[pd.Seri
             f"Line {unsure.idxmax()} of {where} has {cells[unsure.idxmax()]!r}, whose mark may "
             "separate thousands or decimals. Save the numbers with a decimal point alone."
         )
-    if len(cells) and numbers.notna().mean() < MOSTLY:
+    if len(cells) and (numbers.notna() | cells.str.fullmatch(WITH_UNITS)).mean() < MOSTLY:
         return None, ""
     if (unread := numbers.isna()).any():
         return numbers, (

@@ -107,7 +107,7 @@ def _identifiers(column: pd.Series) -> pd.Series:
 def as_datasets(frame: pd.DataFrame) -> list[xr.Dataset]:
     """Convert a table, to one Dataset for each quantity if it is a long one."""
     kind, value = _column(frame, "variable"), _column(frame, "value")
-    if kind is None:
+    if kind is None or frame.empty:
         return [from_frame(_with_units(frame))]
     if (value := value or _only_measurement(frame.drop(columns=kind))) is None:
         return [from_frame(_with_units(frame))]  # Rows that then clash are refused when used.
@@ -149,6 +149,7 @@ def _with_units(frame: pd.DataFrame) -> pd.DataFrame:
     for header, value in described.items():
         name, stated = split_header(value)
         units = frame[header].astype(object).where(frame[header].notna(), stated)
+        units = units.map({own: " ".join(str(own).split()) for own in units.dropna().unique()})
         if not len(counts := units[frame[value].notna()].value_counts()):
             continue
         pairs = {own: conversion(own, counts.index[0], f"Some of {name!r}") for own in counts.index}
