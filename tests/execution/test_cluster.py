@@ -100,7 +100,7 @@ def test_a_worker_keeps_to_its_share_after_another_library_took_every_core(clien
 def test_the_members_of_an_analysis_are_propagated_on_other_workers(client, calls):
     with get_task_stream() as stream:
         result = calls["analysis"](chunks=CHUNKS).compute()
-    assert len(workers_of(stream, "help")) == 2 * 12  # the means and the draws of each step
+    assert len(workers_of(stream, "help")) == 12  # Draws that need no network are not sent.
     assert len({*workers_of(stream, "help"), *workers_of(stream, "sample_block")}) == 2
     assert_as_alone(result, calls["analysis"])
 
@@ -118,7 +118,7 @@ def test_by_default_only_slow_work_is_sent(client, calls, seconds, helped):
             result = calls["analysis"]()
     finally:
         client.run(worth, WORTH_SENDING)
-    assert len(workers_of(stream, "help")) == 2 * 12 * helped
+    assert len(workers_of(stream, "help")) == 12 * helped
     assert_as_alone(result, calls["analysis"])
 
 

@@ -107,6 +107,8 @@ def test_rain_is_the_same_as_depth_rate_or_flux(rain, grid_units, units, every):
     ds.pr.attrs = {"units": grid_units, "standard_name": "precipitation_flux"}
     share = every / 24 if units in ("m", "kg m-2") else 1
     obs = hourly(np.repeat([6.0, 12.0], 24) * AS_RAIN[units] * share)[::every].rename("gauge")
+    if share < 1:  # An hour's total is labelled at its end.
+        obs["time"] = obs.time + np.timedelta64(1, "h")
     obs.attrs = {"units": units, "standard_name": "rainfall_amount"}
     found, _ = at_station(ds, obs, error=0.01 * AS_RAIN[grid_units])
     np.testing.assert_allclose(found / AS_RAIN[grid_units], [6, 12], atol=0.05)

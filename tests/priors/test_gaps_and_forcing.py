@@ -119,9 +119,10 @@ def test_a_forcing_that_has_no_linear_effect_reaches_the_networks(shape, tmp_pat
     ds = xr.Dataset({"u": (dims, u), "f": ("time", f)}, {"time": np.arange(1206)})
     past = ds.isel(time=slice(1200))
     options = {"history": 1, "architecture": xguard.Architecture(8, 1), "seed": 0}
-    past.guard.fit(steps={"mean": 200}, forcing="f", **options).save(path := tmp_path / "model")
+    past.guard.fit(steps={"mean": 600}, forcing="f", **options).save(path := tmp_path / "model")
     result = past.guard.forecast(2, model=path, forcing=ds[["f"]], members=16, seed=0)
-    assert rms(result.u.mean("realization") - ds.u[1200:1202]) < 0.6 * ds.u.std()
+    exact = np.multiply.outer(np.cumprod(0.95 * f[1200:1202]), u[1199])
+    assert rms(result.u.mean("realization") - exact) < 0.4 * rms(exact)
 
 
 def test_a_static_field_reaches_the_networks(record, tmp_path):

@@ -151,6 +151,8 @@ def test_a_denoiser_that_shrinks_too_much_is_stretched_back(system, monkeypatch)
     torch.testing.assert_close(prior.deviation, before)  # it is not narrowed twice
     np.testing.assert_allclose(np.array(prior.residual_scales)[:, 1], 0.6**-0.5, rtol=0.08)
     obs = line(np.where(np.arange(system.points) == 2, 9.0, np.nan)[None], 2000)
+    # The noise of a prior without a denoiser would otherwise grow to meet so wild a value.
+    monkeypatch.setattr(type(prior), "noise_belief", None)
     stretched, exact = (
         record.guard.assimilate(obs, model=model, method=method, error=0.5, members=2000, seed=0).u
         for method in (SDE(), SDE(steps=1))

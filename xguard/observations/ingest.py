@@ -121,7 +121,7 @@ def ingest(
                 unitless |= set() if part[name].attrs.get("units") else {len(blocks)}
                 blocks.append(own)
                 tables += [values] * keep_places
-            steps += [labelled_steps(gridded, variable, part, name), _covered_steps(own)]
+            steps += [labelled_steps(gridded, variable, part, name, table), _covered_steps(own)]
             pairing.append(_pairing(gridded, quantity, part[name], amount))
 
     labelled = np.unique(np.concatenate(steps))

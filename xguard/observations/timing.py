@@ -83,11 +83,12 @@ def lengths(table: xr.Dataset, name: Hashable) -> np.ndarray:
 
 
 def timings(
-    gridded: Gridded, variable: Hashable, table: xr.Dataset, name: Hashable
+    gridded: Gridded, variable: Hashable, table: xr.Dataset, name: Hashable, closing: bool = False
 ) -> dict[str, np.ndarray]:
     """Return each time's `step`, and its `offset` from that step's centre.
 
     A mean over more than one step has its `duration` in steps, and the offset is that of its end.
+    With `closing`, labels that have no bounds bear the end of the time that they stand for.
     """
     clock, interval = gridded.clock, gridded.interval(variable)
     label = position = start = end = clock.position(table["time"].values.ravel())
@@ -101,7 +102,7 @@ def timings(
         )
     # An interval holds its first instant, unless it is short and bears its last. Midway between
     # instants is the earlier one, and a report that straddles two steps goes towards its label.
-    ends = interval.instant or (interval.centre < 0 and clock.step < DAY)
+    ends = closing or interval.instant or (interval.centre < 0 and clock.step < DAY)
     tie = np.where(np.abs(label - position) > 1e-6, np.sign(label - position), -1 if ends else 1)
     position, start, end = (own - interval.centre for own in (position, start, end))
     step = np.floor(position + 0.5 + 1e-6 * tie)
@@ -120,16 +121,20 @@ def steps_within(end: np.ndarray, duration: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def labelled_steps(
-    gridded: Gridded, variable: Hashable, part: xr.Dataset, name: Hashable
+    gridded: Gridded, variable: Hashable, part: xr.Dataset, name: Hashable, table: xr.Dataset
 ) -> np.ndarray:
-    """Return the steps of the time labels in `part`, whether or not they have a value."""
+    """Return the steps of the time labels in `part`, whether or not they have a value.
+
+    `table` holds those that have one, with their intervals.
+    """
+    closing = ends_at_label(part[name]) and bool((lengths(table, name) < DAY).any())
     time, blocks = part.variables["time"], [part]
     if time.size > ROWS_AT_ONCE:
         starts = range(0, time.shape[0], max(1, ROWS_AT_ONCE * time.shape[0] // time.size))
         blocks = [part.isel({time.dims[0]: slice(i, i + starts.step)}) for i in starts]
     found = []
     for block in blocks:
-        timing = timings(gridded, variable, block, name)
+        timing = timings(gridded, variable, block, name, closing)
         instants = timing["duration"] == 0
         found.append(np.unique(timing["step"] + 0.999 * timing["offset"].round(2) * instants))
     positions = np.unique(np.concatenate(found))

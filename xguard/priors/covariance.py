@@ -401,8 +401,9 @@ def sparse_product(
 
     That matrix has `count` rows.
     """
-    order, sizes = rows.argsort(stable=True), torch.bincount(rows, minlength=count)
-    columns, starts, weights = columns[order], sizes.cumsum(0) - sizes, weights[order].to(table)
+    rows, order = rows.sort(stable=True)
+    starts = torch.searchsorted(rows, torch.arange(count, device=rows.device))
+    columns, weights = columns[order], weights[order].to(table)
 
     def product(table: Tensor) -> Tensor:
         return F.embedding_bag(
