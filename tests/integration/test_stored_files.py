@@ -100,8 +100,8 @@ def damped(state):
     )
 
 
-def results(*groups):
-    return (xr.load_dataset(STORED / "results-3.nc", group=group) for group in groups)
+def results(*groups, version=3):
+    return (xr.load_dataset(STORED / f"results-{version}.nc", group=group) for group in groups)
 
 
 def test_a_version_3_model_keeps_its_levels_its_noise_and_its_patterns():
@@ -140,7 +140,21 @@ def test_a_store_with_version_2_progress_resumes(record, tmp_path, capsys):
     xr.testing.assert_allclose(resumed, past.guard.assimilate(obs, seed=5, **options), atol=0.05)
 
 
-def test_a_version_3_checkpoint_resumes(record, tmp_path):
-    path = shutil.copy(STORED / "checkpoint-3.safetensors", tmp_path)
-    options = {"kind": "interpolant", "architecture": xguard.Architecture(4, 1, 2)}
+@pytest.mark.parametrize(("version", "window"), [(3, 2), (4, None)])
+def test_later_checkpoints_resume(record, tmp_path, version, window):
+    path = shutil.copy(STORED / f"checkpoint-{version}.safetensors", tmp_path)
+    options = {"kind": "interpolant", "architecture": xguard.Architecture(4, 1, window)}
     assert record.guard.fit(steps=20, checkpoint=path, **options).training["seed"] == 7
+
+
+def test_a_version_4_model_of_rain_forecasts_as_it_did():
+    start, expected = results("rain_start", "rain", version=4)
+    result = start.guard.forecast(2, model=STORED / "rain-4.safetensors", members=2, seed=0)
+    xr.testing.assert_allclose(result.rain, expected.rain, rtol=0.01, atol=0.01)
+
+
+def test_a_version_4_model_of_a_forced_map_forecasts_as_it_did():
+    start, forcing, expected = results("map_start", "forcing", "map", version=4)
+    options = {"model": STORED / "map-4.safetensors", "members": 2, "seed": 0}
+    result = start.guard.forecast(2, forcing=forcing, **options)
+    xr.testing.assert_allclose(result.u, expected.u, atol=1e-3)
