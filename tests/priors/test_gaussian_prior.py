@@ -17,7 +17,7 @@ from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import tile
 from xguard.priors import tapering, tile_patterns
-from xguard.priors.covariance import Covariance, Patches
+from xguard.priors.covariance import Circulant, Convolution, Covariance, Patches
 
 
 def dense(covariance):
@@ -90,6 +90,37 @@ def test_a_large_grid_keeps_tiles_in_place_of_the_matrix(monkeypatch):
 
     seen = geometry.some_cells(150).numpy()
     assert kriging_error(dense(covariance), seen) < 1.1 * kriging_error(true, seen)
+
+
+@given(st.integers(1, 2), st.integers(2, 5), st.integers(2, 5))
+def test_a_convolution_by_fft_is_its_circulant_matrix(variables, rows, columns):
+    generator, size = torch.Generator().manual_seed(0), variables * rows * columns
+    kernel = torch.randn(variables, variables, rows, columns, generator=generator)
+    scale, seen = torch.rand(size, generator=generator), torch.tensor([3, 0, 3])
+    saved, exact = (
+        Covariance([kind(kernel, scale)], torch.zeros(size)) for kind in (Convolution, Circulant)
+    )
+    quick, matrix = Covariance.restore(saved.state_dict()), dense(exact)
+    np.testing.assert_allclose(dense(quick), matrix, atol=1e-4)
+    np.testing.assert_allclose(quick.variance(), matrix.diagonal(), atol=1e-4)
+    np.testing.assert_allclose(quick.among(seen).dense(), matrix[seen][:, seen], atol=1e-4)
+
+
+def test_few_samples_on_a_large_torus_give_its_stationary_correlation(monkeypatch):
+    monkeypatch.setattr(tapering, "DENSE_LIMIT", 100)
+    shape, angles = (24, 24), torch.cartesian_prod(*2 * [torch.arange(24) * torch.pi / 12])
+
+    def streaks(noise):  # No isotropic covariance holds these.
+        return sum(np.roll(noise, (k, k), (1, 2)) for k in range(6)).reshape(len(noise), -1)
+
+    root = streaks(np.eye(576).reshape(-1, *shape)) / 6**0.5
+    samples = torch.tensor(streaks(np.random.default_rng(0).normal(size=(60, *shape)))).float()
+    points = torch.cat([angles.cos(), angles.sin()], 1)
+    geometry = Geometry(shape, (True, True), points, torch.ones(1, 576, dtype=bool))
+    covariance = tapering.fit_covariance(samples, torch.arange(60) % 5, geometry)
+    size = covariance.variance().sqrt().numpy()
+    sampled = rms(np.corrcoef(samples.T) - root.T @ root)
+    assert rms(dense(covariance) / size / size[:, None] - root.T @ root) < 0.1 * sampled
 
 
 def test_smooth_fields_of_a_large_grid_keep_an_honest_spread(monkeypatch):

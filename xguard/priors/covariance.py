@@ -129,6 +129,43 @@ class Circulant(Patches):
         return Circulant(self.kernel, self.scale * factor)
 
 
+class Convolution(Level):
+    """The factor of a `Circulant`, applied by FFT and never formed.
+
+    `response` (variables, variables, rows, columns) is its kernel.
+    """
+
+    def __init__(self, response: Tensor, scale: Tensor) -> None:
+        super().__init__()
+        self.response, self.scale = nn.Buffer(response.contiguous()), nn.Buffer(scale)
+        self.columns = len(scale)
+
+    def _convolved(self, table: Tensor, *, adjoint: bool) -> Tensor:
+        shape, spectrum = self.response.shape[2:], torch.fft.rfft2(self.response)
+        spectrum = spectrum.conj().transpose(0, 1) if adjoint else spectrum
+        fields = torch.fft.rfft2(table.T.reshape(-1, 1, len(spectrum), *shape))
+        return torch.fft.irfft2((spectrum * fields).sum(2), shape).flatten(1).T
+
+    def project(self, table: Tensor) -> Tensor:
+        return self._convolved(table * self.scale[:, None], adjoint=True)
+
+    def expand(self, coefficients: Tensor, total: Tensor) -> None:
+        total.addcmul_(self._convolved(coefficients, adjoint=False), self.scale[:, None])
+
+    def variance(self, size: int) -> Tensor:
+        by_variable = self.response.square().sum((1, 2, 3))
+        return by_variable.repeat_interleave(size // len(by_variable)) * self.scale**2
+
+    def scaled(self, factor: Tensor) -> "Convolution":
+        return Convolution(self.response, self.scale * factor)
+
+    def rows(self, elements: Tensor, size: int) -> FactorRows:
+        distinct, row = elements.unique(return_inverse=True)
+        table = self.project(F.one_hot(distinct, size).T.to(self.scale)).T
+        place = torch.arange(len(row), device=row.device)
+        return FactorRows(place, torch.zeros_like(place), table.new_ones(len(row)), row, table)
+
+
 class Separable(Level):
     """F = diag(`scale`) (M ⊗ W), in which variables are related in the same way everywhere.
 
@@ -207,6 +244,7 @@ class Covariance(nn.Module):
     def restore(cls, tensors: Mapping[str, Tensor]) -> "Covariance":
         """Build a covariance from its `state_dict`."""
         kinds = {"factor": Patches, "kernel": Circulant, "mixing": Separable}
+        kinds["response"] = Convolution
         levels: list[Level] = []
         while own := section(tensors, f"levels.{len(levels)}"):
             levels.append(next(kind for key, kind in kinds.items() if key in own)(**own))

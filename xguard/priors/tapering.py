@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from xguard.grid.geometry import Geometry
-from xguard.priors.covariance import DENSE_LIMIT, Circulant, Covariance, Level, Patches
+from xguard.priors.covariance import DENSE_LIMIT, Circulant, Convolution, Covariance, Level, Patches
 from xguard.priors.frames import pieces
 from xguard.priors.multiscale import NEGLIGIBLE, fit_separable, likeliest_weights, round_one_cell
 from xguard.priors.search import descend
@@ -25,6 +25,7 @@ LEAST_WORTHWHILE = 0.05  # Tiles are costly, so they are dropped if they get les
 # A taper is judged on this many state elements, of at most so many variables.
 PROBE = 256
 PROBED_VARIABLES = 6
+CONVOLVED_LIMIT = 2**13  # An observation of a convolution costs a row as long as the state.
 NUGGETS = (1e-6, 1e-4, 1e-3, 1e-2, 0.1, 0.5)
 WHOLE_PATTERNS = (0, 4, 16, 64)
 BLEND_PROBES, BLEND_SIZE = 5, 192  # The blend is judged on this many sets of so many elements.
@@ -62,7 +63,9 @@ def fit_covariance(
     `choose_taper` for `filled`.
     """
     if stationary and min(geometry.shape) > 1 and geometry.size <= DENSE_LIMIT:
-        return _averaged_over_shifts(chain([samples], more), geometry)
+        kernel = _stationary_kernel(chain([samples], more), geometry)
+        level = Circulant(kernel, geometry.active.flatten().float())
+        return Covariance([level], torch.zeros(geometry.size))
     taper = choose_taper(samples, fold, geometry, filled=filled)
     deviation = _deviation(samples, geometry).clamp_min(1e-7)
     parametric = fit_separable(samples[:: math.ceil(len(samples) / 256)] / deviation, geometry)
@@ -154,6 +157,10 @@ def _tiled(
     deviation, held = _deviation(samples, geometry).clamp_min(1e-7), fold == fold[len(fold) // 2]
     tiles, last = TileEstimate(geometry, taper.patterns, taper.length), samples[held]
     probes = _probes(geometry)
+    if all(geometry.periodic) and min(geometry.shape) > 1 and geometry.size <= CONVOLVED_LIMIT:
+        # On a torus, every shift of a sample is a sample too, if the correlation is stationary.
+        kernel = _stationary_kernel([samples[~held] / deviation], geometry)
+        parametric = [*parametric, Convolution(kernel, geometry.active.flatten().float())]
     others = [torch.stack(_matrices(parametric, probe, geometry)) for probe in probes]
     probed = ((last[:, probe] / deviation[probe]).double() for probe in probes)
     moments = [values.T @ values / len(values) for values in probed]
@@ -186,8 +193,8 @@ def _tiled(
     )
 
 
-def _averaged_over_shifts(loads: Iterable[Tensor], geometry: Geometry) -> Covariance:
-    """Estimate a stationary covariance, whose factor is the root of the mean cross-spectrum."""
+def _stationary_kernel(loads: Iterable[Tensor], geometry: Geometry) -> Tensor:
+    """Estimate the factor of a stationary covariance, as the root of the mean cross-spectrum."""
     power, count = torch.zeros(1), 0
     for part in (part for load in loads for part in pieces(load)):
         spectra = torch.fft.fft2(part.double().unflatten(1, (-1, *geometry.shape)))
@@ -197,9 +204,7 @@ def _averaged_over_shifts(loads: Iterable[Tensor], geometry: Geometry) -> Covari
     white = NUGGETS[1] * power.diagonal(dim1=2, dim2=3).mean((0, 1))
     values, vectors = torch.linalg.eigh(power + white.diag())
     root = vectors * values.clamp_min(0).sqrt()[..., None, :] @ vectors.mH
-    kernel = torch.fft.ifft2(root.permute(2, 3, 0, 1)).real.float()
-    level = Circulant(kernel, geometry.active.flatten().float())
-    return Covariance([level], torch.zeros(geometry.size))
+    return torch.fft.ifft2(root.permute(2, 3, 0, 1)).real.float()
 
 
 def _deviation(samples: Tensor, geometry: Geometry) -> Tensor:
