@@ -13,7 +13,7 @@ import xguard
 from xguard.assimilation.intermittency import uncensored
 from xguard.assimilation.likelihood import Likelihood
 from xguard.priors.covariance import Covariance
-from xguard.priors.transport_step import Regime
+from xguard.priors.transport_step import Regime, TransportStep
 from xguard.training import losses
 
 DIMS = ("trajectory", "time", "y", "x")
@@ -49,6 +49,20 @@ def test_rain_moves_on_with_a_wind_that_the_record_never_had(nowcaster):
     assert miss < 0.6 * rms((truth.values[:, 3:4] - later)[inside])
     wet = [(own[inside] > 0.1).mean() for own in (result.values, later)]
     assert wet[0] == pytest.approx(wet[1], rel=0.3)
+
+
+def test_a_network_that_loses_rain_is_calibrated_to_keep_the_records_amount(monkeypatch):
+    cut_off, record = TransportStep._cut_off, showers(24, 8, 0).rain
+    monkeypatch.setattr(TransportStep, "_cut_off", lambda s, m, *own: cut_off(s, 0.9 * m, *own))
+    model = record.guard.fit(steps=1, seed=0, architecture=xguard.Architecture(4))
+
+    def amount():
+        result = record[:, :4].guard.forecast(4, model=model, members=4, seed=0)
+        return float(result.mean() / record[:, 4:].mean())
+
+    assert amount() == pytest.approx(1, abs=0.06)
+    model.prior.correction.growth.zero_()
+    assert amount() < 0.85
 
 
 def test_rain_is_uncertain_where_it_rains(nowcaster):

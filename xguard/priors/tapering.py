@@ -137,7 +137,16 @@ def _blend(
     """Return the weight of the first of `terms`, and the parametric levels and nugget to add."""
     stacked, active = torch.stack(terms, 1), geometry.active.flatten()
     first = torch.tensor([0.7, *[0.3] * len(parametric), 0.01], dtype=torch.float64)
-    weights = likeliest_weights(stacked, torch.stack(moments), first)
+    weights = likeliest_weights(stacked, held_out := torch.stack(moments), first)
+
+    def misfit(weights: Tensor) -> float:
+        total = torch.tensordot(weights, stacked, 1)
+        return float(total.logdet().sum() + (torch.linalg.inv(total) * held_out).sum())
+
+    if any(isinstance(level, Convolution) for level in parametric):
+        # Tiles then say much the same, and the iteration is slow to find that they add nothing.
+        first[0] = 0
+        weights = min(likeliest_weights(stacked, held_out, first), weights, key=misfit)
     shares = weights * stacked.diagonal(dim1=2, dim2=3).mean((1, 2))
     own, *others, white = (weights / shares.sum()).tolist()
     kept = zip(parametric, others, shares[1:] > NEGLIGIBLE * shares.sum(), strict=False)

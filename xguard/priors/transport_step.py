@@ -118,6 +118,7 @@ class TransportStep(nn.Module):
         self.weight = self.spread_weight = 1.0
         if regime.intermittent:
             self.spectrum = nn.Parameter(torch.zeros(1 + len(NOISE_WIDTHS)))
+            self.growth: Tensor = nn.Buffer(torch.zeros(count, 1, 1))  # Calibration sets this.
         if not regime.carried:
             shape = (1, 1) if base.homogeneous else geometry.shape
             self.advection = Advection(count, self.edges)
@@ -189,7 +190,8 @@ class TransportStep(nn.Module):
     def _cut_off(self, mean: Tensor, amount: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         """Correct an intermittent `mean`, whose errors grow with the `amount`."""
         error, size = self.fields.typical(self.error), 1 + amount.clamp_min(0)
-        mean = (mean + error * (size * out[:, 0] - 0.3)).minimum(HEADROOM * self.largest)
+        mean = mean + error * (size * (out[:, 0] + self.growth) - 0.3)
+        mean = mean.minimum(HEADROOM * self.largest)
         return mean, (size * out[:, 1].clamp(-4, 2).exp() / 2).minimum(self.largest / error / 2)
 
     def _edges(self, region: Region) -> Edges:

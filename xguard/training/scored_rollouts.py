@@ -43,6 +43,7 @@ CARRIED_CROP = 48
 CANDIDATES = 3  # The wetter windows are chosen from this many times as many as are needed.
 DRAWS = 2  # Each of two members is scored with this many draws of its latest noise.
 WIDENINGS, SLIGHT_GAIN = (0.85, 1.0, 1.15, 1.3), 0.03
+TRIAL_GROWTH = 0.03  # The effect of growth on the amount is measured with this much of it.
 
 
 def regime_of(base: GaussianPrior, data: TrainingData) -> Regime:
@@ -254,13 +255,38 @@ class ScoredRollouts(Loss):
         # A few held-out storms must not overrule all that were trained on for a slight gain.
         scores = {widening: score(widening) for widening in WIDENINGS}
         widening = min(scores, key=lambda own: scores[own] * (1 + SLIGHT_GAIN * (own != 1)))
-        ratio = scores[widening] / max(score(None), 1e-30)
+        self._keep_the_amount(widening)
+        ratio = score(widening) / max(score(None), 1e-30)
         if ratio < 1:
             size = widening * fields.typical(self.step.error) / fields.deviation
             prior.set_covariance(
                 self._correlation(batches).scaled(size.where(fields.active, 0).flatten())
             )
         return ratio
+
+    def _keep_the_amount(self, widening: float) -> None:
+        """Set the rate of growth at which forecasts have as much rain as the record.
+
+        The CRPS hardly notices a few percent a step, but they add up over a forecast.
+        """
+        data, order, growth = self.data, self.prior.order, self.step.growth
+
+        def amount(fields: Tensor) -> Tensor:
+            inside = fields.clamp_min(0) * self.step.fields.active
+            return (inside ** (1 / self.power)).sum((0, 1, 3, 4))[:, None, None]
+
+        def log_bias(trial: float) -> Tensor:
+            rng, totals = np.random.default_rng(0), growth.new_zeros(2, *growth.shape)
+            growth.fill_(trial)
+            # The few held-out storms would give a far less certain rate.
+            for batch in data.sweep(data.training(), self.held_out_length, 48 * data.batch):
+                totals[1] += amount(self.step.fields(*batch)[:, order:])
+                for draws in self._forecast(*batch, rng, WHOLE, widening):
+                    totals[0] += amount(draws) / (2 * DRAWS)
+            return (totals[0] / totals[1]).log()
+
+        without, with_trial = log_bias(0), log_bias(TRIAL_GROWTH)
+        growth.copy_((TRIAL_GROWTH * without / (without - with_trial)).nan_to_num(0, 0, 0))
 
     def _correlation(self, batches: list[tuple[Tensor, Tensor]]) -> Covariance:
         """Return the noise that was trained on, with the variables related as their changes are."""
