@@ -15,7 +15,7 @@ import pandas as pd
 import xarray as xr
 
 import xguard
-from xguard.assimilation import divergence, inflation, localisation, square_root
+from xguard.assimilation import inflation, localisation, square_root
 from xguard.assimilation.divergence import DivergenceMonitor
 from xguard.summary import quietly
 
@@ -43,7 +43,6 @@ RULES = {
     "excess test": forgetting("excess_odds"),
     "drift test": forgetting("drift_odds"),
     "climate test": forgetting("climate_odds"),
-    "member replacement": patch.object(divergence, "RUNAWAY", math.inf),
 }
 
 
@@ -59,11 +58,15 @@ def error(system: str, case: str, seed: int) -> float:
         obs = obs + 30 * noise * (rng.random(obs.shape) < 0.01)
     starts = {
         "cold": xr.full_like(start, np.nan),
+        "squares": xr.full_like(start, np.nan),
         "wrong": start.roll(x=17),
         "wrong, no error": start.roll(x=17),
         "slightly off": start + noise * start.roll(x=17) / start.std(),
     }
     options = {"error": None if "no error" in case else noise, "qc": case != "outliers"}
+    if case == "squares":
+        obs = (truth**2 + noise * rng.standard_normal(truth.shape)).where(obs.notnull())
+        obs, options["operators"] = obs.rename("square"), {"square": lambda u: u**2}
     try:
         with quietly():
             known = starts.get(case, start)
@@ -77,7 +80,7 @@ if not args.model.exists():
     record = xguard.datasets.lorenz96(20_000, seed=1)
     record.guard.fit(steps={"mean": 3000}, history=1, periodic="x", seed=0).save(args.model)
 
-cases = ("outliers", "cold", "wrong", "wrong, no error", "slightly off")
+cases = ("outliers", "cold", "wrong", "wrong, no error", "slightly off", "squares")
 columns = [(system, case) for system in ("ks", "lorenz96") for case in cases]
 rows = {}
 for rule, removed in RULES.items():

@@ -13,7 +13,7 @@ from systems import line, ring, rms
 
 import xguard
 from xguard.assimilation import inflation, localisation, reduced_rank
-from xguard.assimilation.divergence import DivergenceMonitor, surviving_members
+from xguard.assimilation.divergence import DivergenceMonitor
 from xguard.assimilation.gain import candidate_tilings
 from xguard.assimilation.inflation import Innovations, adapted_inflation, relaxation_for, rtps
 from xguard.assimilation.likelihood import Likelihood
@@ -160,13 +160,8 @@ def test_relaxation_keeps_the_mean_and_gives_back_part_of_the_spread(seed, share
     )
 
 
-def test_only_members_that_run_away_are_replaced():
-    sizes, true_extremes = (
-        torch.tensor([[2.0], [40], [4.5], [-9], [1], [2]]),
-        torch.tensor([8, 9, 12]),
-    )
-    assert surviving_members(sizes).tolist() == [0, 2, 2, 4, 4, 5]
-    assert surviving_members(true_extremes[:, None].float()).tolist() == [0, 1, 2]
+def test_the_alarm_is_raised_only_if_most_members_run_away():
+    sizes = torch.tensor([[2.0], [40], [4.5], [-9], [1], [2]])
     assert not DivergenceMonitor().watching(sizes).needed_variance
     assert DivergenceMonitor().watching(10 * sizes).needed_variance == 1
 

@@ -89,6 +89,15 @@ def test_navier_stokes_forecasts_and_analyses_know_their_error():
     assert 0.6 < analysis.vorticity_spread_skill < 1.5
 
 
+def test_kolmogorov_forecasts_are_precise_know_their_error_and_keep_the_climate():
+    truth = xguard.datasets.kolmogorov(9, seed=3).vorticity
+    forecast = truth[:4].guard.forecast(300, members=2, seed=0)
+    scores = truth[:4].guard.forecast(5, members=8, seed=0).guard.verify(truth)
+    assert scores.vorticity_skill_persistence > 0.7
+    assert 0.6 < scores.vorticity_spread_skill < 1.5
+    assert rms(forecast[:, 200:]) == pytest.approx(4.6, rel=0.2)
+
+
 def test_demo(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "xguard-demo.nc").write_text("the user's own")

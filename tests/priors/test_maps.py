@@ -14,7 +14,7 @@ from xguard.assimilation.intermittency import uncensored
 from xguard.assimilation.likelihood import Likelihood
 from xguard.priors.covariance import Covariance
 from xguard.priors.transport_step import Regime, TransportStep
-from xguard.training import losses
+from xguard.training import calibration, losses
 
 DIMS = ("trajectory", "time", "y", "x")
 
@@ -143,6 +143,24 @@ def test_a_network_that_gives_wild_values_cannot_make_a_forecast_blow_up():
     step.network.layers.last.weight.normal_(0, 30, generator=torch.Generator().manual_seed(0))
     step.advection.wind.fill_(5)
     assert abs(record.guard.forecast(100, model=model, members=2, seed=0).u).max() < 30
+
+
+@pytest.mark.parametrize("totals", [(0, 0, 0), (-1, 0, 1)])
+def test_a_conserved_total_is_kept(totals, monkeypatch):
+    u = np.stack([fronts(80, seed).u.values for seed in range(3)])
+    u += np.reshape(totals, (3, 1, 1, 1)) - u.mean((2, 3), keepdims=True)
+    advected = TransportStep._advected
+
+    def leaking(*arguments):
+        mean, factor = advected(*arguments)
+        return mean + 0.05, factor
+
+    monkeypatch.setattr(TransportStep, "_advected", leaking)
+    monkeypatch.setattr(calibration, "weigh_correction", lambda *_: 1.0)
+    record = xr.Dataset({"u": (DIMS, u)})
+    model = record.guard.fit(steps={"mean": 1}, seed=0, architecture=xguard.Architecture(4))
+    result = record.guard.forecast(5, model=model, members=64, seed=0).u.isel(time=-1)
+    np.testing.assert_allclose(result.mean(("realization", "y", "x")), totals, atol=0.03)
 
 
 def test_a_network_of_the_users_own_is_trained_saved_and_loaded(tmp_path):

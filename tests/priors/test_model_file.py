@@ -72,7 +72,7 @@ def test_other_files_are_refused_and_never_unpickled(tmp_path):
     safetensors.torch.save_file({"weight": torch.ones(2)}, path)
     with pytest.raises(ValueError, match="other tensors"):
         xguard.load(path)
-    with pytest.raises(FileNotFoundError, match="shipped name: 'burgers', 'ks'"):
+    with pytest.raises(FileNotFoundError, match="shipped name: 'burgers', 'kolmogorov', 'ks'"):
         xguard.load("sk")
 
 

@@ -1,15 +1,13 @@
-"""Notice when a filter has diverged, and bring it or single members back."""
+"""Notice when a filter has diverged, and bring it back."""
 
 import math
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from xguard.assimilation.inflation import Innovations
 from xguard.nn.gated import INPUT_LIMIT
 
-RUNAWAY = 5.0  # A member may have run away beyond this many standard deviations of the climate.
 DIVERGED_RATIO = 25.0  # A diverged filter's squared innovations are this much larger than expected.
 LARGEST_EVIDENCE = 2.5  # One observation adds at most these log odds, so a few raise no alarm.
 ALARM = 12.0  # At these log odds, the filter is taken to have diverged.
@@ -86,18 +84,6 @@ def _accumulated(total: float, evidence: Tensor) -> float:
     """Add a frame's `evidence` as that of two observations at most, since neighbours agree."""
     mean = float(evidence.clamp(-LARGEST_EVIDENCE, LARGEST_EVIDENCE).mean())
     return max(0.0, total + min(len(evidence), 2) * mean)
-
-
-def surviving_members(frame: Tensor) -> Tensor:
-    """Return, for each member, the one that carries on in its place: itself, unless it ran away.
-
-    An update can push a member beyond all that a network was trained on, where it grows for ever.
-    """
-    size, members = frame.abs().amax(1), torch.arange(len(frame), device=frame.device)
-    sound = size <= (2 * size.median()).clamp_min(RUNAWAY)
-    if not bool(sound.any()):  # The frame is NaN, which the caller reports.
-        return members
-    return torch.where(sound, members, members[sound][(~sound).cumsum(0) % sound.sum()])
 
 
 def mixed_with_climate(history: Tensor, climate: Tensor, share: float) -> Tensor:

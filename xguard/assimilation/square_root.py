@@ -8,7 +8,6 @@ from torch import Tensor
 
 from xguard.assimilation import linalg
 from xguard.assimilation.buddy_check import buddy_check
-from xguard.assimilation.divergence import surviving_members
 from xguard.assimilation.gain import (
     FEWEST_MEMBERS,
     Gain,
@@ -250,8 +249,6 @@ class SquareRootUpdate:
 
         # A noisy system forgets its errors by itself, so the watch relaxes as linearity grows.
         if vigilance := watched * (1 - prior.linearity):
-            kept = surviving_members(vigilance * updated[-1])
-            updated = [frame[kept] for frame in updated]
             monitor = adaptive.monitor.watching(vigilance * updated[-1])
             drift = increments[-1].mean(0)
             if adaptive.drift is not None:

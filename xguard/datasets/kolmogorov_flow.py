@@ -31,8 +31,8 @@ def integrate(start: np.ndarray, frames: int, *, skip: int = 0) -> np.ndarray:
 def kolmogorov(frames: int = 100, *, trajectories: int | None = None, seed: int = 0) -> xr.Dataset:
     """Vorticity at a Reynolds number of 1,000, on 64 by 64 points, with frames 0.2 apart.
 
-    It is solved on a grid twice as fine. Without `trajectories` there is one, and no such
-    dimension.
+    It is solved on a grid twice as fine. The result names the shipped "kolmogorov" model, which was
+    trained on seed 1000 alone. Without `trajectories` there is one, and no such dimension.
     """
     shape = trajectories or 1, SOLVED_ON, SOLVED_ON
     noise = generator(frames, trajectories, seed).standard_normal(shape, np.float32)
@@ -44,6 +44,6 @@ def kolmogorov(frames: int = 100, *, trajectories: int | None = None, seed: int 
         title="Kolmogorov flow simulation",
         name="vorticity",
         long_name="vorticity",
-        model=None,
+        model="kolmogorov",
         single=trajectories is None,
     )

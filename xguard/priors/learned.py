@@ -141,6 +141,7 @@ class LearnedPrior(BuiltOnGaussian):
             optional |= {
                 "regime": asdict(step.regime),
                 "weights": [step.weight, step.spread_weight],
+                "conserved": step.conserved.tolist(),
             }
         header = super().header() | sizes | {key: value for key, value in optional.items() if value}
         # An earlier file keeps its own words, since its hash names it in restarts and stores.
@@ -162,6 +163,7 @@ class LearnedPrior(BuiltOnGaussian):
         prior.stored_architecture = header["architecture"]
         if "weights" in header:
             prior.correction.weight, prior.correction.spread_weight = header["weights"]
+            prior.correction.conserved = torch.tensor(header.get("conserved", []))
         if "extremes" in header:
             prior.fade_beyond(torch.tensor(header["extremes"]))
         return prior._loaded(tensors)

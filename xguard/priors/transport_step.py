@@ -116,6 +116,11 @@ class TransportStep(nn.Module):
         self.largest: Tensor = nn.Buffer(torch.full((count, 1, 1), 100.0))
         # Calibration weighs the correction of the mean, and the log of the factor.
         self.weight = self.spread_weight = 1.0
+        areas = (geometry.areas() * geometry.active).view(self.fields.shape).float()
+        areas = areas / areas.sum((1, 2), keepdim=True).clamp_min(1e-30)
+        self.areas: Tensor = nn.Buffer(areas, persistent=False)
+        # Each row is 1 for a variable that is conserved, and then a slope and an intercept.
+        self.conserved: Tensor = nn.Buffer(torch.empty(0), persistent=False)
         if regime.intermittent:
             self.spectrum = nn.Parameter(torch.zeros(1 + len(NOISE_WIDTHS)))
             self.growth: Tensor = nn.Buffer(torch.zeros(count, 1, 1))  # Calibration sets this.
@@ -142,10 +147,17 @@ class TransportStep(nn.Module):
             mean, factor = self.carried((known + climate)[:, :-1], phase)
         else:
             mean, factor = self._advected(known, climate, phase, region)
+        if len(self.conserved):
+            used, slope, intercept = self.conserved.T
+            last, own = (self.domain_mean(x) for x in (known[:, -2], mean - climate[:, -1]))
+            mean = mean + (used * (slope * last + intercept - own))[..., None, None]
         if self.regime.intermittent:  # Its noise has one size all year, and anomalies do not.
             factor = factor * (fields.deviation / scale[:, -1]).where(fields.active, 1)
         mean = torch.lerp(linear, fields.anomalies(mean, climate[:, -1], scale[:, -1]), self.weight)
         return torch.stack([mean, factor.flatten(1) ** self.spread_weight], 1)
+
+    def domain_mean(self, fields: Tensor) -> Tensor:
+        return (fields * self.areas).sum((-2, -1))
 
     def _advected(
         self, known: Tensor, climate: Tensor, phase: Tensor, region: Region

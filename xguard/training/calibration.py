@@ -28,6 +28,7 @@ LARGEST_WIDENING = 1.5
 SCALE_CELLS = 2**18  # The variance scale is measured on draws with this many cells in all.
 EXTREME_FRAMES = 0.03  # This share of the record's frames counts as extreme.
 LEAST_EXTREME = 3.0  # Nothing within this many standard deviations does.
+CONSTANT = 1e-4  # A domain mean that varies by less than this share of the climate does not vary.
 WEIGHTS = (1.0, 0.75, 0.5, 0.25, 0.0)
 JUDGED_LEADS, JUDGED_BATCHES = 16, 8
 # A denoiser must get below this share of the Gaussian's RMSE. Smaller gains are mostly a shift of
@@ -65,6 +66,31 @@ def measure_scales(prior: LearnedPrior, data: TrainingData) -> None:
         batches = data.sweep(frames, 1, len(frames))
         sizes = [step.fields(*batch).abs().amax((0, 1, 3, 4)) for batch in batches]
         step.largest = torch.stack(sizes).amax(0).clamp_min(LEAST_EXTREME)[:, None, None]
+
+
+def find_conserved(prior: LearnedPrior, data: TrainingData) -> None:
+    """Predict a map's domain mean from its own last value, wherever that beats the network.
+
+    A record never shows what follows a change of a conserved total, so a network may amplify one.
+    """
+    if not isinstance(step := prior.correction, TransportStep):
+        return
+
+    def domain_means(frames: Frames) -> Tensor:
+        parts = []
+        for windows, phase in data.sweep(frames, prior.order + 1, 24 * data.batch):
+            own = torch.cat([windows[:, -2:], prior.mean(windows[:, :-1], phase)[:, None]], 1)
+            scale = step.fields.climate(phase, 2)[1][:, [0, 1, 1]]
+            parts.append(step.domain_mean(scale * own.unflatten(2, step.fields.shape)))
+        return torch.cat(parts).transpose(0, 1)
+
+    last, truth, _ = domain_means(data.training())
+    slope = ((last - last.mean(0)) * truth).mean(0) / (last.var(0, correction=0) + CONSTANT**2)
+    intercept = (truth - slope * last).mean(0)
+    last, truth, learned = domain_means(data.held_out)
+    used = (slope * last + intercept - truth).norm(dim=0) < (learned - truth).norm(dim=0) / 2
+    if bool(used.any()):
+        step.conserved = torch.stack([used.float(), slope.clamp(0, 1), intercept], 1)
 
 
 def weigh_correction(prior: LearnedPrior, data: TrainingData, relative_error: float = 0) -> float:

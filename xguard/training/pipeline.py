@@ -140,6 +140,7 @@ def _trained(base: GaussianPrior, data: TrainingData, stages: Stages) -> Learned
 
     stages.train("mean", prior.correction, loss := SquaredErrors(prior, data), data)
     report = stages.report["mean"]
+    calibration.find_conserved(prior, data)
     gained = report["relative_error"] < 1
     if gained and prior.regime:  # Its validation also counted the gain from the spread.
         report["relative_error"] = loss.relative_rmse()
