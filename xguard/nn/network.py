@@ -15,7 +15,7 @@ NETWORKS: Registry[type["Network"]] = Registry("xguard.nn")
 
 
 class Network(nn.Module, ABC):
-    """A map from fields (batch, inputs, *shape) to fields (batch, outputs, *shape).
+    """A map from fields (batch, inputs, rows, columns) to (batch, outputs, rows, columns).
 
     It is also given numbers (batch, conditions), such as the season and the noise level. A line is
     a grid with one row, and `periodic` says which axes wrap.
