@@ -237,3 +237,15 @@ def test_winters_alone_give_winters_alone():
         past.guard.forecast(90, model=model)
     result = past.guard.assimilate(later.where(later.lon == 255), model=model, error=0.1, members=8)
     xr.testing.assert_equal(result.time, later.time)
+
+
+def test_a_fit_on_two_threads_is_that_on_one():
+    noise = np.random.default_rng(0).standard_normal((80, 16, 16))
+    record = xr.DataArray(ndimage.gaussian_filter(noise, 1), dims=("time", "y", "x"), name="u")
+    alone = record.guard.fit("gaussian").prior.covariance
+    torch.set_num_threads(2)
+    try:
+        shared = record.guard.fit("gaussian").prior.covariance
+    finally:
+        torch.set_num_threads(1)
+    np.testing.assert_allclose(dense(shared), dense(alone), atol=1e-3)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from xguard.grid.geometry import Geometry
 from xguard.priors.frames import Frames, pieces
 from xguard.priors.large_scales import WEIGHT_LIMIT, LargeScales, fit_large_scales
+from xguard.priors.linear_systems import solve
 from xguard.priors.search import descend
 from xguard.priors.storage import section
 
@@ -303,7 +304,7 @@ class _Regression:
     def _shared(self, pooled: Tensor, order: int, ridge: float) -> Tensor:
         gram, cross = self._split(pooled.mean(1, keepdim=True), order)
         penalty = ridge * self.penalty[: order * self.per_lag].diag()
-        return torch.linalg.solve(gram + SHARED_RIDGE * penalty, cross)
+        return solve(gram + SHARED_RIDGE * penalty, cross)
 
     def _weights(self, moments: Tensor, shared: Tensor, order: int, ridge: float) -> Tensor:
         if self.homogeneous:

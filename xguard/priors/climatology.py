@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from xguard.priors.anamorphosis import anamorphosis, inverse_anamorphosis
 from xguard.priors.forced_response import Response
 from xguard.priors.frames import FOLDS, WORKSPACE, Frames, pieces
+from xguard.priors.linear_systems import invert, solve
 from xguard.priors.trend import Trend
 
 ANNUAL_ORDERS = 3
@@ -133,7 +134,7 @@ class ClimateFit:
     def posterior(self) -> Tensor:
         """The covariance of the annual terms alone."""
         slow = slice(None, None, 1 + 2 * self.climatology.daily)
-        return torch.linalg.inv(self.precision[:, slow, slow])
+        return invert(self.precision[:, slow, slow])
 
     def extended(self, frames: Frames, more: Iterable[Frames]) -> "ClimateFit":
         """Refit to `more` complete frames as well as to the `frames` that this was fitted to."""
@@ -157,13 +158,11 @@ class ClimateFit:
         design = _design(frames.phase, old.annual, old.daily)
         precision, count = self.precision + grams[0] - design.T @ design, float(grams[0, 0, 0])
         totals = (crosses[0] + grams[0] @ cycle).unflatten(1, (len(precision), -1)).transpose(0, 1)
-        change = torch.linalg.solve(precision, totals).transpose(0, 1).flatten(1) - cycle
+        change = solve(precision, totals).transpose(0, 1).flatten(1) - cycle
         change[:, squares[0] == 0] = 0
         squares += (change * (grams @ change - 2 * crosses)).sum(1)
         years = grams[:, 0, :: 1 + 2 * old.daily][:, : len(grams)]
-        variance = torch.linalg.solve(
-            years + count * torch.tensor(SWING_RIDGE[: len(years)]).diag(), squares
-        )
+        variance = solve(years + count * torch.tensor(SWING_RIDGE[: len(years)]).diag(), squares)
         # A standard deviation swings half as far as its square does.
         shape = _swing(torch.cat([2 * variance[:1], variance[1:]]))
         deviation = shape * (squares[0].clamp_min(0) / (shape * (years @ shape)).sum(0)).sqrt()
@@ -230,7 +229,7 @@ def _precision(design: Tensor, penalty: Tensor) -> Tensor:
 
 def _smoother(design: Tensor, penalty: Tensor) -> Tensor:
     """Return the matrix that takes a time series to its ridge coefficients."""
-    return torch.linalg.solve(_precision(design, penalty), design.T)
+    return solve(_precision(design, penalty), design.T)
 
 
 def _best_penalty(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from xguard.priors.frames import Frames, pieces
+from xguard.priors.linear_systems import solve
 
 RIDGES = (1e-6, 1e-4, 1e-2, 0.1, 1.0, 1e6)
 
@@ -52,12 +53,12 @@ def _prewhitened(design: Tensor, values: Tensor, ends: Tensor, fold: Tensor, fre
     persistence = torch.zeros(len(design), 1, 1, dtype=torch.float64)
     ridged = (torch.arange(design.shape[2]) < free).double()
 
-    def solve(moments: Tensor, ridge: float) -> Tensor:
+    def ridged_fit(moments: Tensor, ridge: float) -> Tensor:
         penalty = len(ends) * (ridge * ridged + 1e-9).diag()
-        return torch.linalg.solve(moments[..., :-1, :-1] + penalty, moments[..., :-1, -1:])
+        return solve(moments[..., :-1, :-1] + penalty, moments[..., :-1, -1:])
 
     def held_out_error(moments: Tensor, ridge: float) -> float:
-        solution = solve(moments.sum(0) - moments, ridge)
+        solution = ridged_fit(moments.sum(0) - moments, ridge)
         error = torch.cat([solution, -torch.ones_like(solution[..., :1, :])], -2)
         return float((error.mT @ moments @ error).sum(0).clamp_min(1e-300).log().sum())
 
@@ -66,7 +67,7 @@ def _prewhitened(design: Tensor, values: Tensor, ends: Tensor, fold: Tensor, fre
         pairs = both[:, ends] - persistence * both[:, ends - 1]
         pairs = torch.where(pairs[..., -1:].isfinite(), pairs, 0)
         moments = torch.stack([pairs[:, fold == k].mT @ pairs[:, fold == k] for k in fold.unique()])
-        solution = solve(moments.sum(0), min(RIDGES, key=lambda r: held_out_error(moments, r)))
+        solution = ridged_fit(moments.sum(0), min(RIDGES, key=lambda r: held_out_error(moments, r)))
         residual = both[..., -1:] - design @ solution
         lagged = (residual[:, ends] * residual[:, ends - 1]).nanmean(1, keepdim=True)
         persistence = (lagged / residual.square().nanmean(1, keepdim=True)).nan_to_num()

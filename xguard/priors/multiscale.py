@@ -13,6 +13,7 @@ from torch import Tensor
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import bumps
 from xguard.priors.covariance import Separable
+from xguard.priors.linear_systems import invert
 
 FINEST = 0.75  # The shortest length is this share of the spacing.
 SAMPLE = 48  # The likelihood is that of independent samples of this many cells.
@@ -85,7 +86,7 @@ def likeliest_weights(
     for _ in range(ITERATIONS):
         total = torch.tensordot(weights, terms, 1) + fixed
         total.diagonal(dim1=1, dim2=2).add_(LEAST_WHITE * weights.sum())
-        inverse = torch.linalg.inv(total)
+        inverse = invert(total)
         observed = terms.flatten(1) @ (inverse @ moments @ inverse).flatten()
         expected = terms.flatten(1) @ inverse.flatten()
         weights = weights * (observed / expected).nan_to_num().clamp_min(0) ** 0.8

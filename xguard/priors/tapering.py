@@ -16,6 +16,7 @@ from torch import Tensor
 from xguard.grid.geometry import Geometry
 from xguard.priors.covariance import DENSE_LIMIT, Circulant, Convolution, Covariance, Level, Patches
 from xguard.priors.frames import pieces
+from xguard.priors.linear_systems import invert
 from xguard.priors.multiscale import NEGLIGIBLE, fit_separable, likeliest_weights, round_one_cell
 from xguard.priors.search import descend
 from xguard.priors.tile_patterns import TileEstimate
@@ -141,7 +142,7 @@ def _blend(
 
     def misfit(weights: Tensor) -> float:
         total = torch.tensordot(weights, stacked, 1)
-        return float(total.logdet().sum() + (torch.linalg.inv(total) * held_out).sum())
+        return float(torch.linalg.eigvalsh(total).log().sum() + (invert(total) * held_out).sum())
 
     if any(isinstance(level, Convolution) for level in parametric):
         # Tiles then say much the same, and the iteration is slow to find that they add nothing.
