@@ -15,4 +15,5 @@ def solve(matrices: Tensor, columns: Tensor) -> Tensor:
 
 
 def invert(matrices: Tensor) -> Tensor:
-    return torch.from_numpy(np.linalg.inv(matrices.numpy(force=True))).to(matrices)
+    """Invert one at a time, since in a tight loop NumPy's threads would compete with torch's."""
+    return torch.stack([torch.linalg.inv(matrix) for matrix in matrices])
