@@ -17,7 +17,7 @@ from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import tile
 from xguard.priors import tapering, tile_patterns
-from xguard.priors.covariance import Circulant, Convolution, Covariance, Patches
+from xguard.priors.covariance import Circulant, Covariance, FourierCirculant, Patches
 
 
 def dense(covariance):
@@ -98,7 +98,8 @@ def test_a_convolution_by_fft_is_its_circulant_matrix(variables, rows, columns):
     kernel = torch.randn(variables, variables, rows, columns, generator=generator)
     scale, seen = torch.rand(size, generator=generator), torch.tensor([3, 0, 3])
     saved, exact = (
-        Covariance([kind(kernel, scale)], torch.zeros(size)) for kind in (Convolution, Circulant)
+        Covariance([kind(kernel, scale)], torch.zeros(size))
+        for kind in (FourierCirculant, Circulant)
     )
     quick, matrix = Covariance.restore(saved.state_dict()), dense(exact)
     np.testing.assert_allclose(dense(quick), matrix, atol=1e-4)

@@ -129,7 +129,7 @@ class Circulant(Patches):
         return Circulant(self.kernel, self.scale * factor)
 
 
-class Convolution(Level):
+class FourierCirculant(Level):
     """The factor of a `Circulant`, applied by FFT and never formed.
 
     `response` (variables, variables, rows, columns) is its kernel.
@@ -156,8 +156,8 @@ class Convolution(Level):
         by_variable = self.response.square().sum((1, 2, 3))
         return by_variable.repeat_interleave(size // len(by_variable)) * self.scale**2
 
-    def scaled(self, factor: Tensor) -> "Convolution":
-        return Convolution(self.response, self.scale * factor)
+    def scaled(self, factor: Tensor) -> "FourierCirculant":
+        return FourierCirculant(self.response, self.scale * factor)
 
     def rows(self, elements: Tensor, size: int) -> FactorRows:
         distinct, row = elements.unique(return_inverse=True)
@@ -244,7 +244,7 @@ class Covariance(nn.Module):
     def restore(cls, tensors: Mapping[str, Tensor]) -> "Covariance":
         """Build a covariance from its `state_dict`."""
         kinds = {"factor": Patches, "kernel": Circulant, "mixing": Separable}
-        kinds["response"] = Convolution
+        kinds["response"] = FourierCirculant
         levels: list[Level] = []
         while own := section(tensors, f"levels.{len(levels)}"):
             levels.append(next(kind for key, kind in kinds.items() if key in own)(**own))

@@ -14,7 +14,14 @@ import torch
 from torch import Tensor
 
 from xguard.grid.geometry import Geometry
-from xguard.priors.covariance import DENSE_LIMIT, Circulant, Convolution, Covariance, Level, Patches
+from xguard.priors.covariance import (
+    DENSE_LIMIT,
+    Circulant,
+    Covariance,
+    FourierCirculant,
+    Level,
+    Patches,
+)
 from xguard.priors.frames import pieces
 from xguard.priors.linear_systems import invert
 from xguard.priors.multiscale import NEGLIGIBLE, fit_separable, likeliest_weights, round_one_cell
@@ -144,7 +151,7 @@ def _blend(
         total = torch.tensordot(weights, stacked, 1)
         return float(torch.linalg.eigvalsh(total).log().sum() + (invert(total) * held_out).sum())
 
-    if any(isinstance(level, Convolution) for level in parametric):
+    if any(isinstance(level, FourierCirculant) for level in parametric):
         # Tiles then say much the same, and the iteration is slow to find that they add nothing.
         first[0] = 0
         weights = min(likeliest_weights(stacked, held_out, first), weights, key=misfit)
@@ -170,7 +177,7 @@ def _tiled(
     if all(geometry.periodic) and min(geometry.shape) > 1 and geometry.size <= CONVOLVED_LIMIT:
         # On a torus, every shift of a sample is a sample too, if the correlation is stationary.
         kernel = _stationary_kernel([samples[~held] / deviation], geometry)
-        parametric = [*parametric, Convolution(kernel, geometry.active.flatten().float())]
+        parametric = [*parametric, FourierCirculant(kernel, geometry.active.flatten().float())]
     others = [torch.stack(_matrices(parametric, probe, geometry)) for probe in probes]
     probed = ((last[:, probe] / deviation[probe]).double() for probe in probes)
     moments = [values.T @ values / len(values) for values in probed]
