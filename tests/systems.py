@@ -12,7 +12,8 @@ from xguard.model import Model
 from xguard.nn.network import Architecture
 from xguard.priors.autoregression import Autoregression
 from xguard.priors.climatology import Climatology
-from xguard.priors.covariance import Covariance, Patches
+from xguard.priors.covariance import Covariance
+from xguard.priors.covariance_levels import Patches
 from xguard.priors.diffusion import NOISE_LEVELS, DiffusionPrior
 from xguard.priors.gaussian import GaussianPrior
 from xguard.training.record import GriddedRecord

@@ -10,7 +10,8 @@ import torch
 from xguard.assimilation.guidance import MatheronConditioner
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
-from xguard.priors.covariance import Covariance, Patches
+from xguard.priors.covariance import Covariance
+from xguard.priors.covariance_levels import Patches
 from xguard.priors.diffusion import NOISE_LEVELS
 from xguard.priors.interpolant import Interpolant
 from xguard.priors.sampler import reverse_diffusion

@@ -17,7 +17,8 @@ from xguard.grid.geometry import Geometry
 from xguard.grid.neighbourhoods import neighbourhoods
 from xguard.grid.tiling import tile
 from xguard.krylov import conjugate_gradients
-from xguard.priors.covariance import Covariance, Patches
+from xguard.priors.covariance import Covariance
+from xguard.priors.covariance_levels import Patches
 
 
 @given(st.integers(1, 3000), st.integers(0, 9))

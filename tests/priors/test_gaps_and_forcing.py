@@ -7,7 +7,8 @@ from systems import line, ring, rms
 
 import xguard
 from xguard.priors import gaps
-from xguard.priors.covariance import Covariance, Patches
+from xguard.priors.covariance import Covariance
+from xguard.priors.covariance_levels import Patches
 from xguard.priors.frames import Frames
 from xguard.training.data import TrainingData
 from xguard.training.losses import masked

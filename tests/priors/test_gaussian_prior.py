@@ -17,7 +17,8 @@ from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import tile
 from xguard.priors import tapering, tile_patterns
-from xguard.priors.covariance import Circulant, Covariance, FourierCirculant, Patches
+from xguard.priors.covariance import Covariance
+from xguard.priors.covariance_levels import Circulant, FourierCirculant, Patches
 
 
 def dense(covariance):

@@ -13,7 +13,8 @@ from systems import line, rms, weather
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import bumps
 from xguard.priors import frames, tapering
-from xguard.priors.covariance import Covariance, Separable
+from xguard.priors.covariance import Covariance
+from xguard.priors.covariance_levels import Separable
 from xguard.priors.multiscale import Multiscale
 from xguard.priors.search import descend
 from xguard.priors.vecchia import Vecchia

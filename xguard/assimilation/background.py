@@ -8,7 +8,8 @@ from torch import Tensor
 
 from xguard.assimilation.gain import candidate_tilings
 from xguard.priors.base import Prior
-from xguard.priors.covariance import Covariance, Patches
+from xguard.priors.covariance import Covariance
+from xguard.priors.covariance_levels import Patches
 
 LEAST_COMMON = 0.1  # All members of an ensemble share at least this part of its error variance.
 

@@ -23,7 +23,8 @@ from xguard.assimilation.linalg import (
 from xguard.assimilation.reduced_rank import ProjectedModes
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import Tiling, tile
-from xguard.priors.covariance import FactorRows, Normal, Patches, observed_through
+from xguard.priors.covariance import Normal, observed_through
+from xguard.priors.covariance_levels import FactorRows, Patches
 from xguard.priors.frames import pieces
 
 MOST_LENGTHS = 6

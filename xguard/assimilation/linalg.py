@@ -15,7 +15,8 @@ from torch import Tensor
 from xguard.assimilation.likelihood import Likelihood
 from xguard.grid.neighbourhoods import neighbourhoods
 from xguard.krylov import conjugate_gradients
-from xguard.priors.covariance import Covariance, Normal, sparse_product
+from xguard.priors.covariance import Covariance, Normal
+from xguard.priors.covariance_levels import sparse_product
 
 # Up to this many observations in a frame, their covariance is formed and factored.
 DIRECT_LIMIT = 3000

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import bumps
-from xguard.priors.covariance import Separable
+from xguard.priors.covariance_levels import Separable
 from xguard.priors.linear_systems import invert
 
 FINEST = 0.75  # The shortest length is this share of the spacing.

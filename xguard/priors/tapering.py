@@ -14,14 +14,8 @@ import torch
 from torch import Tensor
 
 from xguard.grid.geometry import Geometry
-from xguard.priors.covariance import (
-    DENSE_LIMIT,
-    Circulant,
-    Covariance,
-    FourierCirculant,
-    Level,
-    Patches,
-)
+from xguard.priors.covariance import DENSE_LIMIT, Covariance
+from xguard.priors.covariance_levels import Circulant, FourierCirculant, Level, Patches
 from xguard.priors.frames import pieces
 from xguard.priors.linear_systems import invert
 from xguard.priors.multiscale import NEGLIGIBLE, fit_separable, likeliest_weights, round_one_cell

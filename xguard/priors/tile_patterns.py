@@ -10,7 +10,8 @@ from torch import Tensor
 
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import Tiling, tile
-from xguard.priors.covariance import Covariance, Patches
+from xguard.priors.covariance import Covariance
+from xguard.priors.covariance_levels import Patches
 from xguard.priors.frames import pieces
 
 LEVEL_LIMIT = 2**24  # One level of patches holds at most this many values.

@@ -16,7 +16,8 @@ from xguard.grid.tiling import bumps
 from xguard.nn.edges import edges_of
 from xguard.nn.transport import motion, smoothed, warp
 from xguard.priors.autoregression import shifted
-from xguard.priors.covariance import Covariance, Separable
+from xguard.priors.covariance import Covariance
+from xguard.priors.covariance_levels import Separable
 from xguard.priors.gaussian import GaussianPrior
 from xguard.priors.learned import LearnedPrior, normal_like
 from xguard.priors.transport_step import (
