@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import xguard.diagnostics.metrics as metrics
     from xguard import datasets
     from xguard.api.assimilate import assimilate
+    from xguard.api.at import at
     from xguard.api.cross_validate import cross_validate
     from xguard.api.fit import fit
     from xguard.api.forecast import forecast
@@ -49,6 +50,7 @@ __all__ = [
     "Solver",
     "__version__",
     "assimilate",
+    "at",
     "cross_validate",
     "datasets",
     "fit",
@@ -79,6 +81,7 @@ _HOMES = {
     "SDE": "priors.follmer",
     "Solver": "guard.solver",
     "assimilate": "api.assimilate",
+    "at": "api.at",
     "cross_validate": "api.cross_validate",
     "fit": "api.fit",
     "forecast": "api.forecast",

@@ -46,6 +46,12 @@ class GuardAccessor:
         return self._bound(assimilate)
 
     @property
+    def at(self) -> Callable[..., Any]:
+        from xguard.api.at import at
+
+        return self._bound(at)
+
+    @property
     def learn_bias(self) -> Callable[..., xr.Dataset]:
         from xguard.api.learn_bias import learn_bias
 

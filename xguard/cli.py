@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("ensemble", type=Path)
     verify.add_argument("reference", nargs="+", type=Path, help="a grid, or files of observations")
     verify.add_argument("--by", nargs="+", help="such as lead, time or station")
-    verify.add_argument("--thresholds", nargs="+", type=float, help="for the Brier score")
+    verify.add_argument("--thresholds", nargs="+", help="for the Brier score, as 0 or '10 mm/day'")
     verify.add_argument("--error", type=float, help="of the reference, in the ensemble's units")
     verify.add_argument("--bias", help="the path of a table of the stations' own biases")
     verify.add_argument("--match", nargs="+", type=_pair, metavar="GRID=OBSERVED")

@@ -14,6 +14,7 @@ import torch
 import xarray as xr
 
 import xguard
+from xguard.api.stations_alone import has_no_record
 from xguard.arguments import listed
 from xguard.execution.devices import choose_device, describe_device
 from xguard.execution.restart import RestartFile
@@ -56,9 +57,10 @@ def forecast(**options: Any) -> None:
 def assimilate(**options: Any) -> None:
     _require_new_output(options)
     ds = _record(options)
+    alone = not {"model", "restart"} & set(options) and has_no_record(ds, observed="obs" in options)
     if "time" in options:
-        options["time"] = slice(*_times(ds, options["time"]))
-    _sample(partial(xguard.assimilate, ds), **_read(options))
+        options["time"] = slice(*(options["time"] if alone else _times(ds, options["time"])))
+    _sample(partial(xguard.assimilate, ds), resumable=not alone, **_read(options))
 
 
 def verify(
@@ -75,7 +77,9 @@ def verify(
         scores = xguard.verify(_open([ensemble], lazy=True), source, **_read(options)).compute()
         if output:
             _write_netcdf(scores, output)
-    plain = scores.drop_dims([d for d in scores.dims if str(d).endswith(("rank", "threshold"))])
+    plain = scores.drop_dims(
+        [d for d in scores.dims if str(d).endswith(("rank", "threshold", "probability"))]
+    )
     print(
         (plain.to_dataframe() if plain.dims else plain.to_pandas()).to_string(
             float_format="{:.4g}".format
@@ -194,9 +198,10 @@ def _sample(
     output: Path,
     overwrite: bool = False,
     scheduler: str | None = None,
+    resumable: bool = True,
     **options: Any,
 ) -> None:
-    """Make the call. A NetCDF file cannot be resumed, so it is written through a store."""
+    """Make the call. A NetCDF file cannot be resumed, so a `resumable` one goes through a store."""
     if output.suffix not in (".zarr", ".nc") or (output.suffix == ".zarr" and "restart" in options):
         raise ValueError(f"--output {output}: give a .nc file, or without --restart a .zarr store.")
     if "chunks" in options:
@@ -209,8 +214,10 @@ def _sample(
             call(store=output, overwrite=overwrite, **options)
         else:
             stack.enter_context(_writing(output, overwrite))
-            store = None if "restart" in options else _staging(output)
-            if store is None:  # The cycle advances only once its output is safely written.
+            store = _staging(output) if resumable and "restart" not in options else None
+            if not resumable:
+                options.setdefault("chunks", "auto")
+            if "restart" in options:  # The cycle advances only once its output is safely written.
                 options["restart"] = stack.enter_context(RestartFile(options["restart"]))
             _write_netcdf(call(store=store, overwrite=overwrite, **options), output)
             if store:

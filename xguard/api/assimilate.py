@@ -16,6 +16,7 @@ from xguard.api.methods import MethodChoice, MethodLike
 from xguard.api.own_model import OwnEnsemble, ensemble_model, resolved
 from xguard.api.period import Period, in_known_seasons
 from xguard.api.results import announce_run, labelled_result, noise_estimate, of_input_type
+from xguard.api.stations_alone import Sampling, from_one_image, from_stations_alone, has_no_record
 from xguard.arguments import positive_number, whole_number
 from xguard.dynamics import Deviation, Dynamics
 from xguard.execution.job import Job, execute
@@ -69,7 +70,9 @@ def assimilate(
     """Sample the state, given what `ds` knows on the grid and what `obs` measured.
 
     NaN in `ds`, and any time beyond it, is unknown. With no `obs`, this fills the gaps in `ds`.
-    An ensemble that comes with no record and no model is updated with its own covariance. `model`,
+    An ensemble that comes with no record and no model is updated with its own covariance.
+    Where `ds` has only coordinates and static fields, or is one image with holes, a covariance is
+    fitted to the observed values themselves, and they are kriged. `model`,
     `start_error`, `forcing`, `members`, `seed`, `chunks`, `device`, `store` and `overwrite` are as
     for `forecast`.
 
@@ -109,12 +112,23 @@ def assimilate(
     background_error = None if switched else positive_number("background", background)
     lag = None if lag is None else whole_number("lag", lag, 0)
 
+    reading: dict[str, Any] = {"match": match, "error": error, "good_flags": good_flags}
+    reading["columns"] = columns
+    if model is None and not restart and has_no_record(ds, observed=obs is not None):
+        others = {"start_error": start_error, "lag": lag, "operators": operators, "store": store}
+        others |= {"forcing": forcing, "method": method, "feedback": feedback or None}
+        others["bias"] = None if isinstance(bias, str) and bias == "station" else bias
+        if stray := [name for name, value in others.items() if value is not None]:
+            raise ValueError(f"{stray[0]}= needs a gridded record or a model=. Leave it out.")
+        sampling = Sampling.of(members, seed, chunks)
+        if obs is None:
+            return from_one_image(ds, sampling)
+        return from_stations_alone(ds, obs, time, sampling, qc=bool(qc), **reading)
+
     # Open the grid and the model.
     ds = on_valid_times(ds) if isinstance(model, Dynamics) else ds
     given = resolved(model, ds)
-    reading: dict[str, Any] = {"match": match, "error": error, "good_flags": good_flags}
     reading |= {
-        "columns": columns,
         "operators": operators,
         "keep_places": feedback or restart is not None,
     }

@@ -9,9 +9,10 @@ import xarray as xr
 
 from xguard.api.assimilate import assimilate
 from xguard.api.learn_bias import learn_bias
+from xguard.api.stations_alone import has_no_record
 from xguard.arguments import chosen_seed, listed, whole_number
-from xguard.diagnostics.statistics import Thresholds
 from xguard.grid.axes import as_dataset
+from xguard.grid.thresholds import Thresholds
 from xguard.observations.io.sources import Source, read_observations
 from xguard.summary import quietly
 from xguard.verification.ensemble import ScoredEnsemble
@@ -66,9 +67,9 @@ def cross_validate(
             ScoredEnsemble(analysis, options.get("model")),
             table.isel(obs=fold == number),
         )
-        options["model"], own = scored.model, bias  # A default model is fitted only once.
-        if isinstance(bias, str) and bias == "station":
-            own = None
+        options["model"] = scored.model  # A default model is fitted only once.
+        own = None if (learns := isinstance(bias, str) and bias == "station") else bias
+        if learns and not has_no_record(ds, observed=True):
             with contextlib.suppress(ValueError):  # The stations may not overlap the record.
                 own = learn_bias(outside_of(ds, scored), withheld, model=scored.model, **reading)
         error = options.get("error")

@@ -101,6 +101,11 @@ def fit(
     check_device(device)
 
     record, layout = open_record(ds, periodic, forcing, bounds, lag)
+    if record.grid.mesh and (PRIORS[kind].networks or latent or symmetries):
+        raise ValueError(
+            "Networks need rows and columns, and this is a mesh. Give kind='gaussian', or your own "
+            "model as xguard.Dynamics, or regrid the record to latitude and longitude."
+        )
     mirrors = mirrors_of(symmetries, record.gridded)
     autoencoder = autoencoder_of(latent, record, mirrored=bool(mirrors))
     most_steps, own_steps = step_budget(steps, shares_of(kind, autoencoder))

@@ -196,7 +196,7 @@ def _recordless(
     if not bool(active.any()):
         raise ValueError("The start has no value: it is all NaN. Give a state on the grid.")
     active[channels] = active.any(0)
-    geometry = Geometry(layout.shape, layout.periodic, layout.points, active)
+    geometry = layout.geometry(active)
     # An update must not hand a model negative humidity, if it was given none.
     bounds = torch.tensor([-math.inf, math.inf, 1]).double()[:, None, None].repeat(1, *active.shape)
     fields = frames.unflatten(1, active.shape)

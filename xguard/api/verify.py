@@ -7,8 +7,8 @@ from pathlib import Path
 import xarray as xr
 
 from xguard import catalogue
-from xguard.diagnostics.statistics import Thresholds
 from xguard.grid.flags import GoodFlags
+from xguard.grid.thresholds import Thresholds
 from xguard.observations.bias_table import BiasTable
 from xguard.observations.given_errors import Error
 from xguard.observations.io.sources import Source
@@ -43,7 +43,7 @@ def verify(
         reference: A field on the ensemble's grid, or any observations that `assimilate` takes.
         by: What to keep apart: "lead", "time", "station", any other dimension or coordinate, a
             DataArray of region labels on the grid, or a list of these.
-        thresholds: For Brier scores; a mapping by name where there are several variables.
+        thresholds: For Brier scores and reliability diagrams, as for `stats`.
         interval: The probability of the central interval whose coverage is scored.
         error: The reference's standard deviation. By default its own or that in `bias`, else zero.
         bias: A table of the stations' own biases from `learn_bias`, or its path. By default the

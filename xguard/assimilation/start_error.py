@@ -50,6 +50,13 @@ def excess_noise(prior: Prior, frames: Tensor, phase: Tensor) -> Tensor | None:
 def _roughness(states: Tensor, geometry: Geometry, order: int) -> Tensor:
     """Return the white noise that has such differences along rows, as (members, variables)."""
     fields = states.where(geometry.active.flatten(), torch.nan).unflatten(1, (-1, *geometry.shape))
+    if (
+        geometry.adjacent is not None
+    ):  # A mesh has no rows, so a short one is walked from each cell.
+        cells = [torch.arange(geometry.cells, device=states.device)]
+        for _ in range(order):
+            cells.append(geometry.adjacent[1, 2, cells[-1]].long())
+        fields = fields[:, :, 0, torch.stack(cells, 1)]
     sizes = fields.diff(n=order).abs().flatten(2)
     if sizes.shape[2] < FEWEST_DIFFERENCES:
         return fields.new_full(fields.shape[:2], torch.nan)

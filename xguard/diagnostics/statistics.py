@@ -1,7 +1,6 @@
 """Statistics over the members of an ensemble, labelled by the CF conventions."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
 
 import numpy as np
 import xarray as xr
@@ -9,9 +8,8 @@ import xarray as xr
 from xguard.arguments import listed
 from xguard.grid.axes import MEMBER_DIMS, UNNAMED, as_dataset
 from xguard.grid.output import conforming
+from xguard.grid.thresholds import Thresholds, by_variable
 from xguard.grid.units import is_temperature
-
-Thresholds: TypeAlias = float | Sequence[float]
 
 
 def stats(
@@ -28,7 +26,8 @@ def stats(
     member gives NaN.
 
     Args:
-        thresholds: In the variable's units; a mapping by name where there are several.
+        thresholds: Numbers in the variable's units, or text with its own, as in "10 mm/day". Give a
+            mapping by name where there are several variables.
     """
     ds = as_dataset(ensemble)
     member = next((d for d in MEMBER_DIMS if d in ds.dims), None)
@@ -41,7 +40,7 @@ def stats(
     if not ((levels >= 0) & (levels <= 1)).all():
         raise ValueError(f"quantiles={quantiles!r}: give fractions from 0 to 1.")
     names = [v for v in ds.data_vars if member in ds[v].dims]
-    limits = by_variable(thresholds, names)
+    limits = by_variable(thresholds, ds, names)
 
     result = ds.drop_dims(member)
     for name in names:
@@ -65,18 +64,6 @@ def stats(
                 field, member, limits[name], f"{prefix}threshold"
             )
     return conforming(result, "Statistics of an ensemble")
-
-
-def by_variable(thresholds: Any, names: list[Hashable]) -> Mapping[Hashable, Thresholds]:
-    if thresholds is None:
-        return {}
-    limits = thresholds if isinstance(thresholds, Mapping) else dict.fromkeys(names, thresholds)
-    if set(limits) - set(names) or (len(names) > 1 and limits is not thresholds):
-        raise ValueError(
-            f"thresholds={thresholds!r} does not say which of {listed(names)} it is for. Give a "
-            f"mapping, as in {{{names[0]!r}: [0, 10]}}."
-        )
-    return limits
 
 
 def _described(values: xr.DataArray, source: xr.DataArray, what: str, method: str) -> xr.DataArray:

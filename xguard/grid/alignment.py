@@ -23,7 +23,8 @@ def laid_out_like(
     theirs = find_axes(truth)
     if missing := [name for name in axes.variables if name not in theirs.variables]:
         raise ValueError(f"The truth lacks {listed(missing)}. Rename it, or select variables.")
-    here, there = place_grid(ds, axes), place_grid(truth, theirs)
+    here = place_grid(ds, axes)
+    there = place_grid(truth, theirs, here.grid)
     if difference := here.grid.difference(there.grid):
         raise ValueError(
             f"The result is on the grid {here.grid}, and the truth on {there.grid}: {difference}. "

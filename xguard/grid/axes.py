@@ -8,11 +8,14 @@ from typing import Any
 
 import cf_xarray  # noqa: F401  (registers .cf)
 import cftime
+import numpy as np
 import pandas as pd
 import xarray as xr
 
 from xguard.arguments import listed
 from xguard.grid.flags import is_flag
+from xguard.grid.mesh import is_transect
+from xguard.grid.positions import in_degrees, unit_vectors
 from xguard.grid.units import converts
 
 UNNAMED = "unnamed"
@@ -20,8 +23,8 @@ MEMBER_DIMS = ("realization", "member", "number", "member_id")
 LEAD_DIMS = ("step", "forecast_period", "lead_time", "lead", "prediction_timedelta")
 NAMES = {
     "time": ("time", "valid_time", "date", "datetime", "timestamp", "times", "t"),
-    "latitude": ("lat", "latitude", "lats", "nav_lat", "xlat"),
-    "longitude": ("lon", "longitude", "long", "lons", "nav_lon", "xlong"),
+    "latitude": ("lat", "latitude", "lats", "nav_lat", "xlat", "clat", "latcell"),
+    "longitude": ("lon", "longitude", "long", "lons", "nav_lon", "xlong", "clon", "loncell"),
     "vertical": (
         *("depth", "deph", "level", "lev", "plev", "pressure_level", "isobaricinhpa", "z"),
         *("pres", "pressure", "height", "altitude", "alt", "elevation", "elev"),
@@ -112,6 +115,24 @@ def find(ds: xr.Dataset, role: str) -> Hashable | None:
     return min(candidates, key=rank, default=None)
 
 
+def positions_along(ds: xr.Dataset, dim: Hashable) -> np.ndarray | None:
+    """Return the latitudes and longitudes along `dim` in degrees, (2, cells), if it has both."""
+    along = ds.drop_vars([name for name, own in ds.variables.items() if own.dims != (dim,)])
+    names = [find(along, role) for role in ("latitude", "longitude")]
+    if None in names:
+        return None
+    return np.stack([in_degrees(along[name]).values.astype(float) for name in names])
+
+
+def is_mesh(ds: xr.Dataset, dim: Hashable) -> bool:
+    """Return whether `dim` holds scattered cells or named stations, as opposed to a transect."""
+    if (positions := positions_along(ds, dim)) is None:
+        return False
+    placed = positions[:, np.isfinite(positions).all(0)]
+    named = ds[dim].dtype.kind not in "fiu" or "featureType" in ds.attrs
+    return named or (placed.shape[1] > 3 and not is_transect(unit_vectors(*placed)))
+
+
 def is_vertical(variable: xr.DataArray) -> bool:
     marked = "positive" in variable.attrs or variable.attrs.get("axis") == "Z"
     return marked or str(variable.name).lower() in NAMES["vertical"]
@@ -155,7 +176,8 @@ class Axes:
     member: Hashable | None
     trajectory: Hashable | None
     space: tuple[Hashable, ...]  # These are in the dataset's order.
-    level: Hashable | None  # This is the vertical one, if there are three.
+    level: Hashable | None  # This is the vertical one, beside two others or a mesh.
+    mesh: bool  # The cells lie along one dimension, in any order.
     variables: tuple[Hashable, ...]  # These make up the state, and are sorted by name.
     left_out: tuple[Hashable, ...]  # These change with time, but are not fields on the grid.
 
@@ -165,7 +187,8 @@ class Axes:
         return replace(self, variables=variables, left_out=left_out)
 
 
-def find_axes(ds: xr.Dataset) -> Axes:
+def find_axes(ds: xr.Dataset, mesh: bool | None = None) -> Axes:
+    """Find the roles. A model's grid says whether it is a `mesh`, and otherwise positions do."""
     time = find(ds, "time")
     if time is None or ds[time].ndim != 1:
         unlabelled = [d for d in ds.dims if str(d).lower() in NAMES["time"]]
@@ -190,7 +213,11 @@ def find_axes(ds: xr.Dataset) -> Axes:
     }
     space = max(fields.values(), key=len, default=())
     extended = [d for d in space if ds.sizes[d] > 1]
-    level = next((d for d in extended if is_vertical(ds[d])), None) if len(extended) == 3 else None
+    level = next((d for d in extended if is_vertical(ds[d])), None) if extended[1:] else None
+    across = [d for d in extended if d != level]
+    placed = len(across) == 1 and positions_along(ds, across[0]) is not None
+    mesh = placed and (is_mesh(ds, across[0]) if mesh is None else mesh)
+    level = level if mesh or len(extended) == 3 else None
     if len(extended) - (level is not None) not in (1, 2):
         raise ValueError(
             f"Expected numeric variables on {time_dim!r} and one or two space dimensions, or two "
@@ -207,7 +234,7 @@ def find_axes(ds: xr.Dataset) -> Axes:
         )
     variables = sorted(on_grid, key=str)
     left_out = tuple(v for v in varying if v not in variables)
-    return Axes(time, time_dim, member, trajectory, space, level, tuple(variables), left_out)
+    return Axes(time, time_dim, member, trajectory, space, level, mesh, tuple(variables), left_out)
 
 
 def find_parameters(ds: xr.Dataset) -> list[Hashable]:

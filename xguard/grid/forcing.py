@@ -43,7 +43,7 @@ class Forcing:
         steps = np.where(np.abs(index - index.round()) < STEP_TOLERANCE, index.round(), np.nan)
         field = ds[name]
         if len(set(field.dims) - {"trajectory"}) > 1:
-            own = Gridded(ds[[name]], step=clock.step)
+            own = Gridded(ds[[name]], step=clock.step, like=self.gridded.grid)
             if difference := own.grid.difference(self.gridded.grid) or own.axes.level:
                 raise ValueError(
                     f"The forcing {name!r} is not on the grid {self.gridded.grid} ({difference}). "

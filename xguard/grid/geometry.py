@@ -10,24 +10,33 @@ from torch import Tensor, nn
 
 
 class Geometry(nn.Module):
-    """A logically rectangular grid; a line has one row.
+    """A logically rectangular grid. A line has one row, and so has a mesh.
 
     `points` (cells, d) places the cells so that straight distances between them are meaningful:
     on a sphere for a map, on a circle for an axis that wraps. `active` (variables, cells) is False
-    outside the domain and for constants.
+    outside the domain and for constants. A mesh has `adjacent` (3, 3, cells), each cell's
+    neighbour one step to the south or north and to the west or east.
     """
+
+    adjacent: Tensor | None
 
     levels: Sequence[int] = ()
     """How many consecutive rows of `active` belong to each of the user's variables, if known."""
 
     def __init__(
-        self, shape: Sequence[int], periodic: Sequence[bool], points: Tensor, active: Tensor
+        self,
+        shape: Sequence[int],
+        periodic: Sequence[bool],
+        points: Tensor,
+        active: Tensor,
+        adjacent: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.shape = (shape[0], shape[1])
         self.periodic = (periodic[0], periodic[1])
         self.points = nn.Buffer(points)
         self.active = nn.Buffer(active)
+        self.register_buffer("adjacent", adjacent)
         self.variables, self.cells = active.shape
         self.size = self.variables * self.cells
 
@@ -40,8 +49,15 @@ class Geometry(nn.Module):
     def spacing(self) -> float:
         """The typical distance between neighbours, along the coarser axis."""
         mesh = self.points.view(*self.shape, -1)
-        steps = (mesh.diff(dim=axis).norm(dim=-1) for axis in (0, 1))
+        steps = [mesh.diff(dim=axis).norm(dim=-1) for axis in (0, 1)]
+        if self.adjacent is not None:
+            steps = list((self.points[self.adjacent[[1, 2], [2, 1]]] - self.points).norm(dim=-1))
         return max(float(step[step > 0].median()) for step in steps if bool(step.any()))
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The number of cells along each axis. A mesh is taken for a square."""
+        return self.shape if self.adjacent is None else (math.isqrt(self.cells) + 1,) * 2
 
     @cached_property
     def polar(self) -> bool:
@@ -66,6 +82,11 @@ class Geometry(nn.Module):
 
     def neighbours(self, offsets: Tensor) -> Tensor:
         """Return the cell at each (row, column) offset from every cell, as (cells, offsets)."""
+        if self.adjacent is not None:
+            cells, left = torch.arange(self.cells)[:, None].expand(-1, len(offsets)), offsets
+            while bool(left.any()):
+                cells, left = self.adjacent[*(1 + left.sign()).T, cells], left - left.sign()
+            return cells.long()
         moved = []
         for axis, size in enumerate(self.shape):
             index = torch.arange(size)[:, None] + offsets[:, axis]

@@ -23,7 +23,7 @@ from xguard.grid.directions import components, full_turn
 from xguard.grid.intervals import Interval, interval_of
 from xguard.grid.placeholders import require_no_marks
 from xguard.grid.signature import Signature
-from xguard.grid.structured import place_grid
+from xguard.grid.structured import Grid, place_grid
 from xguard.grid.units import ALIASES, conversion_between
 from xguard.grid.variables import is_rain
 from xguard.grid.vertical import Vertical
@@ -36,7 +36,8 @@ class Gridded:
     """The user's `data`, checked against a model's `signature` if there is one.
 
     Frames are named by their index on `clock`, and `steps` holds those that exist, ascending.
-    Without a signature, `step` is the time step that the data must have, if any.
+    Without a signature, `step` is the time step that the data must have, if any, and a mesh
+    takes the order of the grid that it is `like`.
 
     A state is a row of channels, each a field on the grid: one for each level of each variable.
     `channels` holds each variable's. The variables named in `forcing` are no part of it. Each of
@@ -51,15 +52,17 @@ class Gridded:
         step: float | None = None,
         forcing: Collection[Hashable] = (),
         parameters: Collection[Hashable] = (),
+        like: Grid | None = None,
     ) -> None:
         self.original = data
         forcing = signature.forcing if signature else forcing
         self.ds = as_dataset(data).drop_vars(forcing, errors="ignore")
-        self.axes = find_axes(self.ds)
+        like = signature.grid if signature else like
+        self.axes = find_axes(self.ds, like and like.mesh is not None)
         wanted = signature.parameters if signature else parameters
         self.parameters = [name for name in self.ds.data_vars if name in wanted]
         self.axes = self.axes.with_variables(self.parameters)
-        self.placement = place_grid(self.ds, self.axes)
+        self.placement = place_grid(self.ds, self.axes, like)
         self.grid = self.placement.grid
         self.variables = self.axes.variables
         self._level_order, heights = np.zeros(1, int), np.zeros(1)

@@ -46,7 +46,7 @@ def label_ensemble(
     varying = [v for v in ds.variables if {axes.time_dim, axes.member} & set(ds[v].dims)]
     replaced = [v for v in (*MEMBER_DIMS, *FORECAST_COORDINATES) if v in ds.variables]
     result = ds.drop_vars({*varying, *replaced}).copy(deep=True)
-    result.attrs, result.encoding = _fresh(ds.attrs) | provenance, {}
+    result.attrs, result.encoding = fresh_attributes(ds.attrs) | provenance, {}
     for variable in result.variables.values():
         variable.encoding = {k: v for k, v in variable.encoding.items() if k in CF_ENCODING}
     numbered = {"standard_name": "realization", "units": "1"}
@@ -57,7 +57,9 @@ def label_ensemble(
     for name in (v for v in ds.data_vars if v in gridded.variables):
         dtype = ds[name].dtype if ds[name].dtype.kind == "f" else np.dtype(np.float32)
         field = field_of(samples, gridded, name).astype(dtype, copy=False)
-        own = {k: v for k, v in _fresh(ds[name].attrs).items() if not k.startswith("flag_")}
+        own = {
+            k: v for k, v in fresh_attributes(ds[name].attrs).items() if not k.startswith("flag_")
+        }
         field.attrs = own | provenance
         field.encoding = {k: v for k, v in ds[name].encoding.items() if k == "grid_mapping"}
         result[name] = field
@@ -164,7 +166,7 @@ def _periods(gridded: Gridded, leads: np.ndarray) -> np.ndarray:
     return to_labels(leads * clock.step, like)
 
 
-def _fresh(attrs: Mapping[Hashable, Any]) -> dict[Any, Any]:
+def fresh_attributes(attrs: Mapping[Hashable, Any]) -> dict[Any, Any]:
     stale = STALE | {key for key in attrs if str(key).startswith(PROVENANCE_PREFIX)}
     return {key: value for key, value in attrs.items() if key not in stale}
 
@@ -202,13 +204,15 @@ def _with_time(
         own = np.isin(steps, gridded.steps)
         labels[own] = gridded.labels(steps[own])
     steps, labels = steps[repeats], labels[repeats]
-    attrs = {k: v for k, v in _fresh(source.attrs).items() if k != "bounds"}
+    attrs = {k: v for k, v in fresh_attributes(source.attrs).items() if k != "bounds"}
     result = result.assign_coords({axes.time: (axes.time_dim, labels, attrs)})
 
     later = steps - round(clock.index_of(source.values[:1])[0])
     for name, other in _in_step_with(source, ds).items():
         values = clock.moved(other.values[:1], later)[:, 0]
-        result = result.assign_coords({name: (axes.time_dim, values, _fresh(other.attrs))})
+        result = result.assign_coords(
+            {name: (axes.time_dim, values, fresh_attributes(other.attrs))}
+        )
 
     if (bounds := bounds_of(source)) in ds.variables:
         edges = ds[bounds].isel({axes.time_dim: 0})

@@ -12,12 +12,21 @@ AXES = {
     "y": ("projection_y_coordinate", "grid_latitude", "projection_y_angular_coordinate"),
 }
 MAPPINGS = ("crs_wkt", "spatial_ref", "grid_mapping_name", "grid_north_pole_latitude")
+IN_RADIANS = ("clat", "clon", "latcell", "loncell")  # These are so, unless they have other units.
 NEIGHBOURS = 24  # A missing position is extrapolated from this many cells.
 
 
 def unit_vectors(lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
     lat, lon = np.radians(lat), np.radians(lon)
     return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], -1)
+
+
+def in_degrees(angles: xr.DataArray) -> xr.DataArray:
+    """Convert a latitude or a longitude that is in radians, as ICON's and MPAS's are."""
+    usual = "radian" * (str(angles.name).lower() in IN_RADIANS)
+    if not str(angles.attrs.get("units", usual)).lower().startswith("rad"):
+        return angles
+    return angles.copy(data=np.degrees(angles.values.astype(float))).assign_attrs(units="degrees")
 
 
 def from_projection(ds: xr.Dataset) -> list[xr.DataArray] | None:

@@ -2,15 +2,18 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import xarray as xr
 
 from xguard.arguments import listed
-from xguard.grid.axes import Axes, find
-from xguard.grid.positions import completed_positions, from_projection, unit_vectors
+from xguard.grid.axes import Axes, find, positions_along
+from xguard.grid.mesh import Mesh
+from xguard.grid.positions import completed_positions, from_projection, in_degrees, unit_vectors
 
 EARTH_RADIUS = 6371.0  # It is in kilometres.
+MESH = ("mesh",)  # These are the dimensions of any mesh.
 CELL_TOLERANCE = 5e-3  # Labels stored as float32 differ by less than this share of a cell.
 
 
@@ -20,6 +23,9 @@ class Grid:
 
     A longitude ascends from the western edge, past 360 if need be. `positions` is (2, *shape), the
     latitude and longitude of each cell, on any grid that has them.
+
+    A place has a fractional index along each axis. On a mesh, that is its latitude from the south
+    pole and its longitude, both in multiples of the mesh's `step`.
     """
 
     dims: tuple[str, ...]
@@ -39,7 +45,35 @@ class Grid:
     def curvilinear(self) -> bool:
         return self.positions is not None and len(self.dims) == 2 and self.dims != ("lat", "lon")
 
+    @cached_property
+    def mesh(self) -> Mesh | None:
+        return Mesh(self.points()) if self.dims == MESH and self.positions is not None else None
+
+    @property
+    def irregular(self) -> bool:
+        """Whether places are found by latitude and longitude, which are not its axes."""
+        return self.curvilinear or self.mesh is not None
+
+    @property
+    def indices(self) -> int:
+        """The number of fractional indices that a place has."""
+        return 2 if self.mesh else len(self.dims)
+
+    def mesh_points(self, index: np.ndarray) -> np.ndarray:
+        """Return the places at the fractional `index` (places, 2) of a mesh, as unit vectors."""
+        assert self.mesh is not None
+        return unit_vectors(index[:, 0] * self.mesh.step - 90, index[:, 1] * self.mesh.step)
+
+    def nearest(self, index: np.ndarray) -> np.ndarray:
+        """Return the cell nearest each fractional `index` (places, indices)."""
+        if self.mesh:
+            return self.mesh.tree.query(self.mesh_points(index))[1]
+        cells = index[:, : self.indices].round().astype(int)
+        return np.ravel_multi_index(tuple(cells.T), self.shape, "wrap")
+
     def __str__(self) -> str:
+        if self.mesh:
+            return f"of {self.cells:,} scattered cells"
         return " x ".join(
             f"{dim} ({len(values)} from {values[0]:g} to {values[-1]:g})"
             for dim, values in zip(self.dims, self.coordinates, strict=True)
@@ -70,6 +104,8 @@ class Grid:
     @property
     def areas(self) -> np.ndarray:
         """The areas of the cells, in any unit. Each reaches half-way to its neighbours."""
+        if self.mesh:
+            return self.mesh.areas()
         if self.curvilinear:
             sides = np.gradient(self.points().reshape(*self.shape, 3), axis=(0, 1))
             return np.linalg.norm(np.cross(*sides), axis=-1).ravel()
@@ -131,13 +167,20 @@ class Placement:
                 f"periodic= names {listed(unknown)}, but the space dimensions are "
                 f"{listed(self.dims)}. Name only those."
             )
+        if names and self.grid.mesh:
+            raise ValueError("A mesh wraps wherever its cells meet. Leave periodic= out.")
         wraps = (w or d in names for d, w in zip(self.dims, self.grid.periodic, strict=True))
         return replace(self.grid, periodic=tuple(wraps))
 
 
-def place_grid(ds: xr.Dataset, axes: Axes) -> Placement:
-    """Find the canonical grid of `ds`, and how its own labels are ordered on that."""
+def place_grid(ds: xr.Dataset, axes: Axes, like: Grid | None = None) -> Placement:
+    """Find the canonical grid of `ds`, and how its own labels are ordered on that.
+
+    A mesh takes the order of the one that it is `like`, which rounding might otherwise upset.
+    """
     extended = [d for d in axes.space if ds.sizes[d] > 1 and d != axes.level]
+    if axes.mesh:
+        return _place_mesh(ds, extended[0], like)
     lat, lon = find(ds, "latitude"), find(ds, "longitude")
     roles = {
         ds[name].dims[0]: (role, name)
@@ -150,7 +193,7 @@ def place_grid(ds: xr.Dataset, axes: Axes) -> Placement:
 
     coordinates, orders, inverses, periodic = [], [], [], []
     for role, name, _ in named:
-        values = ds[name].values
+        values = (in_degrees(ds[name]) if role in ("lat", "lon") else ds[name]).values
         if values.dtype.kind not in "fiu" or not np.isfinite(values).all():
             raise ValueError(
                 f"The space coordinate {name!r} holds {values[:3].tolist()}..., not finite "
@@ -171,7 +214,11 @@ def place_grid(ds: xr.Dataset, axes: Axes) -> Placement:
         periodic.append(wraps)
 
     dims, positions = tuple(d for _, _, d in named), None
-    given = from_projection(ds) if lat is None or lon is None else [ds[lat], ds[lon]]
+    given = (
+        from_projection(ds)
+        if lat is None or lon is None
+        else [in_degrees(ds[name]) for name in (lat, lon)]
+    )
     if given:
         both = [part.squeeze(drop=True) for part in xr.broadcast(*given)]
         if set(both[0].dims) == set(dims):
@@ -181,6 +228,22 @@ def place_grid(ds: xr.Dataset, axes: Axes) -> Placement:
     if grid.curvilinear:
         grid = replace(grid, periodic=(_closes(grid, 0), _closes(grid, 1)))
     return Placement(grid, dims, tuple(orders), tuple(inverses))
+
+
+def _place_mesh(ds: xr.Dataset, dim: Hashable, like: Grid | None) -> Placement:
+    positions = positions_along(ds, dim)
+    assert positions is not None
+    if not ((np.abs(positions[0]) <= 90.001) & np.isfinite(positions[1])).all():
+        raise ValueError(f"Some cells along {dim!r} have no valid position. Drop those.")
+    lat, lon = positions.round(4)
+    order = np.lexsort([(lon + 180) % 360, lat])
+    if like and like.mesh and like.cells == len(order):
+        cell = like.mesh.tree.query(unit_vectors(*positions))[1]
+        order = cell.argsort() if len(np.unique(cell)) == len(cell) else order
+    grid = Grid(MESH, (np.arange(len(order), dtype=float),), (False,), positions[:, order])
+    if grid.mesh and grid.mesh.tree.query_pairs(1e-9):
+        raise ValueError(f"Two cells along {dim!r} lie in one place. Drop one of each pair.")
+    return Placement(grid, (dim,), (order,), (order.argsort(),))
 
 
 def _closes(grid: Grid, axis: int) -> bool:

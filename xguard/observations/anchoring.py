@@ -59,7 +59,7 @@ def shared_departure(
         lasting = np.linalg.solve(sums_of[:, :-1, :-1] + ridge, sums_of[:, :-1, -1:])[..., 0]
         scatter = (sums_of[:, -1, -1] - sums_of[:, 0, -1] ** 2 / count).sum() / count.sum()
         noise = max(scatter, 0) * np.minimum(1, correlated / count) + uncertainty[own]
-        cells = sites.loc[own, PLACE[: len(gridded.grid.shape)]].to_numpy()
+        cells = sites.loc[own, PLACE[: gridded.grid.indices]].to_numpy()
         shared[own] = _kriged(lasting, noise, earlier[own] < 0, depth[own], cells, gridded.grid)
     return shared
 
@@ -76,8 +76,7 @@ def _kriged(
 
     That has the variance `noise`, an unknown bias where `biased`, and any slope on `depth`.
     """
-    nearest = np.ravel_multi_index(tuple(cells.round().astype(int).T), grid.shape, "wrap")
-    points, group, size = grid.points()[nearest], np.arange(len(values)), 1.0
+    points, group, size = grid.points()[grid.nearest(cells)], np.arange(len(values)), 1.0
     while group.max() >= MOST_GROUPS:
         group, size = np.unique(cells // size, axis=0, return_inverse=True)[1].ravel(), 1.5 * size
     count = np.bincount(group)

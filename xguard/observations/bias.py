@@ -24,6 +24,7 @@ FEWEST_FOR_VARIABLE = 3
 PRIOR_REPORTS = 10  # In a station's error, the other stations weigh as much as this many reports.
 CORRELATED_DAYS = 4  # Departures persist for about this long, so a day is not a new sample.
 TERMS = ("mean", "year_cos", "day_cos", "year_sin", "day_sin")
+TERM_GROUPS = ([0], [1, 3], [2, 4])  # These are the terms of the mean, the year and the day.
 LAPSE_RATE = 6.5e-3  # This is in kelvin a metre, as in the standard atmosphere.
 FEWEST_REPORTS, FEWEST_SITES, MOST_SITES = 5, 5, 1500
 # The variances from here on are in units of the climate's.
@@ -155,15 +156,19 @@ def _regress(
     return weights, correlated_steps * noise[:, None, None] * inverse, noise
 
 
-def depth_below_ground(table: ObservationTable, gridded: Gridded) -> np.ndarray:
-    """Return how many metres each station lies below the grid's ground, or NaN if unknown."""
+def ground_of(gridded: Gridded) -> np.ndarray | None:
+    """Return the height of the grid's ground in metres, as (cells,), if it has one."""
     space = set(gridded.placement.dims)
     others = [n for n, v in gridded.ds.variables.items() if set(v.squeeze().dims) != space]
     ground = ground_height(gridded.ds.drop_vars(others))
-    if ground is None or np.isnan(table["altitude"]).all():
-        return np.full(len(table), np.nan)
     # No land lies deeper than the Dead Sea, so this leaves out the sea floor.
-    heights = np.nan_to_num(gridded.static(ground[0])).clip(-430) * ground[1]
+    return ground and np.nan_to_num(gridded.static(ground[0])).clip(-430) * ground[1]
+
+
+def depth_below_ground(table: ObservationTable, gridded: Gridded) -> np.ndarray:
+    """Return how many metres each station lies below the grid's ground, or NaN if unknown."""
+    if np.isnan(table["altitude"]).all() or (heights := ground_of(gridded)) is None:
+        return np.full(len(table), np.nan)
     below = table.operator @ np.resize(heights, table.operator.shape[1]) - table["altitude"]
     return np.where(np.abs(below) < 6000, below, np.nan)
 

@@ -13,6 +13,7 @@ from scipy.spatial import KDTree
 from xguard.arguments import listed
 from xguard.grid.gridded import Gridded
 from xguard.grid.units import conversion
+from xguard.grid.variables import ground_height
 from xguard.observations.bias import TERMS, StationBias
 from xguard.observations.operator import locate
 from xguard.observations.representativeness import RepresentativenessError
@@ -33,6 +34,7 @@ class SavedBias:
     """The biases and errors of a table. Its sites may lack a name or a place."""
 
     biases: StationBias
+    altitude: np.ndarray  # This is in metres, or NaN.
     shared: RepresentativenessError | None = None
 
     def find(self, rows: pd.DataFrame) -> np.ndarray:
@@ -113,17 +115,22 @@ def from_table(source: BiasTable, gridded: Gridded, powers: dict[str, float]) ->
     )
     weights, covariance = np.zeros((count, len(TERMS))), np.zeros((count, len(TERMS), len(TERMS)))
     weights[:, 0], noise = table["bias"].values, column("error", np.nan).astype(float) ** 2
+    ground = ground_height(table)
+    altitude = table[ground[0]].values * ground[1] if ground else np.full(count, np.nan)
     if MARK not in table.attrs:  # A plain table may have one row for each report.
         site = sites.groupby(list(sites), dropna=False).ngroup()
         means = (
-            pd.DataFrame({"bias": weights[:, 0] * factor, "noise": noise * factor**2})
+            pd.DataFrame(
+                {"bias": weights[:, 0] * factor, "noise": noise * factor**2, "altitude": altitude}
+            )
             .groupby(site)
             .mean()
         )
         weights, sites = weights[: len(means)], sites.groupby(site).first()
         weights[:, 0] = means["bias"]
         return SavedBias(
-            StationBias(sites, weights, covariance[: len(means)], means["noise"].to_numpy())
+            StationBias(sites, weights, covariance[: len(means)], means["noise"].to_numpy()),
+            means["altitude"].to_numpy(),
         )
     weights[:, 1:], covariance = table["bias_cycle"].values, table["bias_covariance"].values
     biases = StationBias(
@@ -132,7 +139,17 @@ def from_table(source: BiasTable, gridded: Gridded, powers: dict[str, float]) ->
     shared = (
         table[f"error_{name}"].values for name in ("correlation_root", "persistence", "cycle")
     )
-    return SavedBias(biases, RepresentativenessError(sites, *shared))
+    return SavedBias(biases, altitude, RepresentativenessError(sites, *shared))
+
+
+def powers_in(source: BiasTable) -> dict[str, float]:
+    """Return the power of each variable that a table describes, if it says."""
+    table = _open_table(source)
+    if "power" not in table or "variable" not in table:
+        return {}
+    return dict(
+        zip(map(str, table["variable"].values), table["power"].values.tolist(), strict=True)
+    )
 
 
 def _open_table(source: BiasTable) -> xr.Dataset:

@@ -22,7 +22,7 @@ def boxes(table: xr.Dataset, name: Hashable, grid: Grid) -> dict[str, np.ndarray
     """Return the columns CORNER and SIZES. Along an axis with one sample, a box is a point."""
     columns = dict.fromkeys([*CORNER, *SIZES], np.zeros(table.sizes["obs"]))
     axes = placing_axes(table, grid)
-    own_cells = grid.curvilinear and axes == grid.dims
+    own_cells = grid.irregular and axes == grid.dims
     if own_cells or all(edges(table, name, axis) is None for axis in axes):
         return columns
     for axis, corner, size, spacing in zip(axes, CORNER, SIZES, _spacings(grid), strict=False):
@@ -40,6 +40,8 @@ def boxes(table: xr.Dataset, name: Hashable, grid: Grid) -> dict[str, np.ndarray
 
 
 def _spacings(grid: Grid) -> list[float]:
+    if grid.mesh:
+        return [grid.mesh.step] * 2
     if not grid.curvilinear:
         return [float(np.median(np.diff(values))) for values in grid.coordinates]
     mesh = grid.points().reshape(*grid.shape, 3)
@@ -87,7 +89,7 @@ def _in_depth(
 def _in_space(
     rows: pd.DataFrame, channel: np.ndarray, grid: Grid, domain: np.ndarray
 ) -> sparse.csr_array:
-    places, wide = rows[PLACE[: len(grid.shape)]].to_numpy(float), rows[SIZES].any(axis=1).values
+    places, wide = rows[PLACE[: grid.indices]].to_numpy(float), rows[SIZES].any(axis=1).values
     if not wide.any():
         return interpolation(places, channel, grid, domain)
     described = np.column_stack([rows.loc[wide, [*CORNER, *SIZES]], channel[wide]])
@@ -113,7 +115,7 @@ def _samples(shapes: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray, np
 
     Returns each point's box, its place on the grid, and its relative area.
     """
-    axes = ("lat", "lon") if grid.curvilinear else grid.dims
+    axes = ("lat", "lon") if grid.irregular else grid.dims
     corner, size = shapes[:, : len(axes)], shapes[:, 2 : 2 + len(axes)]
     counts = np.maximum(np.round(size / _spacings(grid)), 1).astype(int)
     owner, rank = _ranks(counts.prod(1))

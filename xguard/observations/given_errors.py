@@ -46,7 +46,7 @@ def standard_error(
     return part.variables[own] * conversion(its_units, units, repr(own))[0]
 
 
-def require_positive(errors: np.ndarray, name: Hashable, count: int) -> None:
+def require_positive(errors: np.ndarray, name: Hashable, count: int | tuple[int, ...]) -> None:
     if (bad := np.broadcast_to((errors <= 0) | np.isinf(errors), count)).any():
         raise ValueError(
             f"The error of {name!r} is {np.broadcast_to(errors, count)[bad][0]:g} for {bad.sum()} "

@@ -12,6 +12,7 @@ from scipy.spatial import KDTree
 
 from xguard.arguments import listed
 from xguard.assimilation.likelihood import Likelihood
+from xguard.grid.mesh import Mesh
 from xguard.grid.positions import unit_vectors
 from xguard.grid.structured import CELL_TOLERANCE, Grid
 from xguard.observations.quantities import Quantity, evaluate
@@ -24,7 +25,7 @@ Field = Callable[[np.ndarray, int], np.ndarray]
 
 def placing_axes(table: xr.Dataset, grid: Grid) -> tuple[str, ...]:
     """Return the coordinates of `table` that say where on the grid it lies."""
-    for axes in [("lat", "lon")] * grid.curvilinear + [grid.dims]:
+    for axes in [("lat", "lon")] * grid.irregular + [grid.dims] * (not grid.mesh):
         if all(axis in table for axis in axes):
             return axes
     if "lat" in table and "lon" in table and grid.positions is None:
@@ -35,7 +36,7 @@ def placing_axes(table: xr.Dataset, grid: Grid) -> tuple[str, ...]:
         )
     raise ValueError(
         f"The observations have no position: the grid needs "
-        f"{listed(('lat', 'lon') if grid.curvilinear else grid.dims)}, and they have "
+        f"{listed(('lat', 'lon') if grid.irregular else grid.dims)}, and they have "
         f"{listed(name for name in table.variables if not str(name).startswith('_'))}. Name those "
         "in columns=, or pass a list of the stations' places too, as in [values, stations]."
     )
@@ -43,7 +44,10 @@ def placing_axes(table: xr.Dataset, grid: Grid) -> tuple[str, ...]:
 
 def locate(table: xr.Dataset, grid: Grid) -> np.ndarray:
     """Return each row's fractional index along each axis, as (rows, axes), or NaN off the grid."""
-    if placing_axes(table, grid) == grid.dims:
+    axes = placing_axes(table, grid)
+    if grid.mesh:
+        return _on_mesh(grid.mesh, table["lat"].values, table["lon"].values)
+    if axes == grid.dims:
         index = np.stack([_along(grid, i, table[d].values) for i, d in enumerate(grid.dims)], 1)
     else:
         index = _on_curvilinear(grid, table["lat"].values, table["lon"].values)
@@ -72,6 +76,20 @@ def _along(grid: Grid, axis: int, values: np.ndarray) -> np.ndarray:
     return np.interp(values, [before, *nodes, after], np.arange(-1, len(nodes) + 1))
 
 
+def _on_mesh(mesh: Mesh, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
+    degrees = np.stack([lat, lon], 1).astype(float)
+    inside = np.isfinite(degrees).all(1)
+    places, repeats = _distinct(degrees[inside])
+    inside[inside] = mesh.covers(unit_vectors(*places.T))[repeats]
+    return np.where(inside[:, None], (degrees + np.array([90, 0])) % 360 / mesh.step, np.nan)
+
+
+def _distinct(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the distinct `places` (rows, 2), and which of them each row is."""
+    repeats, unique = pd.factorize(places[:, 0] + 1j * places[:, 1])
+    return np.stack([unique.real, unique.imag], 1), repeats
+
+
 def _on_curvilinear(grid: Grid, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
     """Find the nearest cell, and add the offset from it in the plane of the grid's directions."""
     mesh, index = grid.points().reshape(*grid.shape, 3), np.full((len(lat), 2), np.nan)
@@ -89,24 +107,35 @@ def _on_curvilinear(grid: Grid, lat: np.ndarray, lon: np.ndarray) -> np.ndarray:
 def interpolation(
     index: np.ndarray, channel: np.ndarray, grid: Grid, domain: np.ndarray
 ) -> sparse.csr_array:
-    """Build A (rows, state), which is linear along each axis, and a mask for points on cells.
+    """Build A (rows, state), which is linear along each axis, or within a mesh's triangles.
 
     Weights are renormalised over the `domain` (state,). A row with too little of it is empty.
     """
-    lower = np.floor(index).astype(int)
-    fraction, columns, weights = index - lower, [], []
-    for corner in product((0, 1), repeat=len(grid.shape)):
-        cell = np.ravel_multi_index(tuple((lower + corner).T), grid.shape, mode="wrap")
-        columns.append(channel * grid.cells + cell)
-        weights.append(np.where(corner, fraction, 1 - fraction).prod(1) * domain[columns[-1]])
-    support = np.sum(weights, 0)
-    entries = np.array(weights) / np.where(support >= LEAST_SUPPORT, support, np.inf)
+    cells, weights = _corners(index, grid)
+    columns = channel * grid.cells + cells
+    weights = weights * domain[columns]
+    support = weights.sum(0)
+    entries = weights / np.where(support >= LEAST_SUPPORT, support, np.inf)
     rows = np.tile(np.arange(len(index)), len(columns))
     matrix = sparse.csr_array(
         (entries.ravel(), (rows, np.ravel(columns))), (len(index), len(domain))
     )
     matrix.eliminate_zeros()
     return matrix
+
+
+def _corners(index: np.ndarray, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """Return the cells round each place and their weights, both (corners, places)."""
+    if grid.mesh:
+        places, repeats = _distinct(index)
+        cells, weights = grid.mesh.barycentric(grid.mesh_points(places))
+        return cells[repeats].T, weights[repeats].T
+    lower, corners = np.floor(index).astype(int), list(product((0, 1), repeat=len(grid.shape)))
+    fraction = index - lower
+    return (
+        np.stack([np.ravel_multi_index(tuple((lower + c).T), grid.shape, "wrap") for c in corners]),
+        np.stack([np.where(corner, fraction, 1 - fraction).prod(1) for corner in corners]),
+    )
 
 
 def operator_terms(

@@ -110,8 +110,7 @@ def _persistence(rows: pd.DataFrame, residual: np.ndarray) -> float:
 def _root(
     rows: pd.DataFrame, residual: np.ndarray, station: np.ndarray, firsts: np.ndarray, grid: Grid
 ) -> np.ndarray:
-    cells = rows[PLACE[: len(grid.shape)]].to_numpy(float)[firsts].round().astype(int)
-    points = grid.points()[np.ravel_multi_index(tuple(cells.T), grid.shape, mode="wrap")]
+    points = grid.points()[grid.nearest(rows[PLACE].to_numpy(float)[firsts])]
     # The stations are all in one cell, so they are put along a line.
     if len(np.unique(points, axis=0)) < 2:
         points = np.arange(len(firsts), dtype=float)[:, None]

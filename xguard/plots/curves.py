@@ -23,6 +23,25 @@ def rank_histogram(scores: xr.Dataset, prefix: str) -> Figure:
     return figure
 
 
+def reliability(scores: xr.Dataset, prefix: str) -> Figure:
+    """Draw how often each threshold was exceeded against its probability, beside the counts."""
+    count, shares = scores[f"{prefix}count"], scores[f"{prefix}sharpness"]
+    cases = (shares * count).sum(count.dims)
+    exceeded = (scores[f"{prefix}reliability"] * shares * count).sum(count.dims)
+    figure, ((curve, bars),) = panels(1, 2, (4.4, 4))
+    curve.plot([0, 1], [0, 1], color="black", linestyle="--", linewidth=0.8, label="reliable")
+    for threshold in scores[f"{prefix}threshold"]:
+        at = {threshold.name: threshold}
+        own = cases.sel(at).where(cases.sel(at) > 0, drop=True)
+        label = f"above {float(threshold):g} {plain(threshold.attrs['units'])}".removesuffix(" 1")
+        curve.plot(own["probability"], exceeded.sel(at).reindex_like(own) / own, "o-", label=label)
+        bars.semilogy(own["probability"], own, "o-")
+    curve.set(xlabel="probability", ylabel="share that exceeded", title=plain(prefix[:-1]))
+    bars.set(xlabel="probability", ylabel="values scored")
+    curve.legend(frameon=False)
+    return figure
+
+
 def skill(scores: xr.Dataset, prefix: str) -> Figure:
     """Draw errors and skill along the one dimension that the scores keep."""
     rmse = scores[f"{prefix}rmse"]

@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from xguard.grid.axes import find
-from xguard.plots.style import along, colours, name_of, panels, when, with_units
+from xguard.grid.axes import find, is_mesh, positions_along
+from xguard.grid.mesh import Mesh
+from xguard.grid.positions import in_degrees, unit_vectors
+from xguard.plots.style import along, colours, name_of, panels, plain, when, with_units
 
 MEMBER = "realization"
 MOST_STAMPS, STAMPS_IN_A_ROW = 12, 4
 SLENDER = 5  # Beyond this ratio of its sides, a map is stretched to fill its panel.
 BANDS = (0.9, 0.5)
+PIXELS = 400  # A mesh is drawn with this many along each side.
 
 
 def mean_and_spread(field: xr.DataArray, time: Hashable, obs: xr.Dataset | None) -> Figure:
@@ -51,6 +55,51 @@ def stamps(field: xr.DataArray, time: Hashable, obs: xr.Dataset | None) -> Figur
     return figure
 
 
+def exceedance(
+    field: xr.DataArray, time: Hashable, obs: xr.Dataset | None, limit: float, written: object
+) -> Figure:
+    """Draw the share of members above `limit`, which the user has `written` so."""
+    share = (field > limit).mean(MEMBER).where(field.notnull().all(MEMBER))
+    text = plain(written) if isinstance(written, str) else with_units(f"{limit:g}", field)
+    title = f"Probability of {name_of(field)} above {text}"
+    if share.dims == field[time].dims:
+        figure, ((axis,),) = panels(1, 1, (8, 3))
+        axis.plot(along(axis, field[time]), share, marker=".")
+        axis.set(ylim=(-0.02, 1.02), ylabel="probability")
+        axis.set_title(title, loc="left")
+        return figure
+    style = {
+        "cmap": colormaps["Blues"].resampled(10).with_extremes(bad="0.85"),
+        "vmin": 0,
+        "vmax": 1,
+    }
+    return _one_panel(share, time, style, obs, title, "probability")
+
+
+def increments(field: xr.DataArray, time: Hashable, obs: xr.Dataset | None) -> Figure:
+    """Draw the mean of `field`, which holds the members less their background."""
+    mean = field.mean(MEMBER)
+    size = float(abs(mean).quantile(0.998)) or 1.0
+    style = {"cmap": "RdBu_r", "vmin": -size, "vmax": size}
+    return _one_panel(mean, time, style, obs, "Increment", with_units(name_of(field), field))
+
+
+def _one_panel(
+    field: xr.DataArray,
+    time: Hashable,
+    style: dict[str, Any],
+    obs: xr.Dataset | None,
+    title: str,
+    label: str,
+) -> Figure:
+    figure, ((axis,),) = panels(
+        1, 1, (9, 3) if field[time].ndim else (7, 4.6), **_projection(field)
+    )
+    figure.colorbar(_draw(axis, field, time, style, obs), label=label, shrink=0.85)
+    axis.set_title(title + _at(field[time]), loc="left")
+    return figure
+
+
 def fan(field: xr.DataArray, time: Hashable, reference: xr.DataArray | None) -> Figure:
     """Draw a fan chart of `field` (members, time)."""
     figure, ((axis,),) = panels(1, 1, (8, 3.6))
@@ -82,15 +131,33 @@ def fan(field: xr.DataArray, time: Hashable, reference: xr.DataArray | None) -> 
 
 
 def _at(time: xr.DataArray) -> str:
-    return "" if time.ndim else f", {when(time)}"
+    return "" if time.ndim or time.isnull() else f", {when(time)}"
+
+
+def _rasterised(field: xr.DataArray, positions: Any) -> xr.DataArray:
+    """Give each pixel of a map the value of the mesh's cell that covers it."""
+    mesh, (lat, lon) = Mesh(unit_vectors(*positions)), positions
+    # The map is cut at the widest gap between the cells' longitudes.
+    ascending = np.unique(lon % 360)
+    west = ascending[np.diff(ascending, prepend=ascending[-1] - 360).argmax()]
+    lon = (lon - west) % 360 + (west + 180) % 360 - 180
+    sides = {
+        name: np.linspace(own.min(), own.max(), PIXELS)
+        for name, own in (("lat", lat), ("lon", lon))
+    }
+    points = unit_vectors(*np.meshgrid(*sides.values(), indexing="ij")).reshape(-1, 3)
+    values = np.where(mesh.covers(points), field.values[mesh.tree.query(points)[1]], np.nan)
+    scalars = {name: own for name, own in field.coords.items() if not own.ndim}
+    return xr.DataArray(values.reshape(PIXELS, -1), sides | scalars, tuple(sides))
 
 
 def _geographic(field: xr.DataArray) -> list[xr.DataArray] | None:
     """Return the longitude and the latitude, if `field` is a map of them."""
     names = [find(field.to_dataset(name="field"), role) for role in ("longitude", "latitude")]
-    if None in names or len({dim for name in names for dim in field[name].dims}) < 2:
+    dims = set() if None in names else {dim for name in names for dim in field[name].dims}
+    if not dims or (len(dims) == 1 and not is_mesh(field.coords.to_dataset(), *dims)):
         return None
-    return [field[name] for name in names]
+    return [in_degrees(field[name]) for name in names]
 
 
 def _projection(field: xr.DataArray) -> dict[str, Any]:
@@ -103,7 +170,10 @@ def _projection(field: xr.DataArray) -> dict[str, Any]:
     folders = (Path(cartopy.config[key]) for key in ("pre_existing_data_dir", "data_dir"))
     if not (place := _geographic(field)) or not any((folder / file).exists() for folder in folders):
         return {}
-    centre = float(_unwrapped(place[0].values).mean())
+    centre = float(np.angle(np.exp(1j * np.radians(place[0].values)).mean(), deg=True))
+    centre = (
+        centre if place[0].dims == place[1].dims[:1] else float(_unwrapped(place[0].values).mean())
+    )
     return {"subplot_kw": {"projection": cartopy.crs.PlateCarree(centre)}}
 
 
@@ -116,6 +186,8 @@ def _unwrapped(longitudes: np.ndarray) -> np.ndarray:
 def _draw(
     axis: Any, field: xr.DataArray, time: Hashable, style: dict[str, Any], obs: xr.Dataset | None
 ) -> Any:
+    if field.ndim == 1:
+        field = _rasterised(field, positions_along(field.coords.to_dataset(), field.dims[0]))
     place, options = _geographic(field), {}
     if place and place[0].ndim == 1:
         field = field.transpose(place[1].dims[0], place[0].dims[0])

@@ -193,12 +193,12 @@ def shifted(history: Tensor, frame: Tensor) -> Tensor:
 
 def _stencil(geometry: Geometry) -> Tensor:
     """Return offsets on rings of growing radius, so that a few predictors reach far."""
-    longest = max(geometry.shape)
-    if min(geometry.shape) == 1:
+    longest = max(geometry.sides)
+    if min(geometry.sides) == 1:
         radii = [r for r in (1, 2, 3, 4, 6, 8, 12, 16) if r <= max(1, longest // 4)]
     else:
         radii = [r for r in (1, 2, 4, 8, 16) if r <= max(2, longest // 12)]
-    rows, columns = ((-1, 0, 1) if size > 1 else (0,) for size in geometry.shape)
+    rows, columns = ((-1, 0, 1) if size > 1 else (0,) for size in geometry.sides)
     rings = [(r * i, r * j) for r in radii for i in rows for j in columns if i or j]
     return torch.tensor([(0, 0), *rings])
 

@@ -181,7 +181,7 @@ def require_small_window(state_size: int, frames: int = GaussianPrior.window) ->
 
 @dataclass(frozen=True)
 class Layout:
-    """What the labels of a record say about it. See `Geometry` for the first three."""
+    """What the labels of a record say about it. See `Geometry` for what it shares with that."""
 
     shape: tuple[int, int]
     periodic: tuple[bool, bool]
@@ -190,6 +190,10 @@ class Layout:
     daily: int  # The time step resolves this many harmonics of the day.
     limits: Sequence[Limits] = ()
     static: Tensor | None = None  # These are static fields, as (fields, cells).
+    adjacent: Tensor | None = None
+
+    def geometry(self, active: Tensor) -> Geometry:
+        return Geometry(self.shape, self.periodic, self.points, active, self.adjacent)
 
 
 def fit_gaussian(
@@ -262,7 +266,7 @@ def fit_gaussian(
     active = (climatology.deviation[0] > 0).view(variables, -1)
     if not bool(active.any()):
         raise ValueError("Nothing in the record changes with time. Give one that varies.")
-    geometry = Geometry(layout.shape, layout.periodic, layout.points, active)
+    geometry = layout.geometry(active)
 
     frames = climatology.standardise(frames)
     dynamics, residuals = fit_autoregression(frames, geometry, order=order, homogeneous=homogeneous)
@@ -315,5 +319,4 @@ def _without_holes(
     if not bool(varies.any()):
         return frames, None
     active = varies.view(-1, len(layout.points))
-    geometry = Geometry(layout.shape, layout.periodic, layout.points, active)
-    return completed(frames, geometry, cycles)
+    return completed(frames, layout.geometry(active), cycles)

@@ -5,6 +5,7 @@ as a Matérn's of any range and smoothness.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -45,7 +46,7 @@ class Multiscale:
     def __call__(self, points: Tensor) -> Tensor:
         """Return the covariance matrices of `points` (..., count, d)."""
         white, *variances = self.variances.tolist()
-        term = _squared_distances(points).mul_(-0.5 / self.lengths[-1] ** 2).exp_()
+        term = squared_distances(points).mul_(-0.5 / self.lengths[-1] ** 2).exp_()
         total = variances[-1] * term
         for variance in variances[-2::-1]:
             # Halving the length raises a Gaussian to the fourth power. The floor avoids subnormal
@@ -53,6 +54,10 @@ class Multiscale:
             total.add_(term.clamp_min_(1e-30).square_().square_(), alpha=variance)
         total.diagonal(dim1=-2, dim2=-1).add_(white + LEAST_WHITE * sum(variances) + 1e-300)
         return total
+
+    def among(self, points: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return the covariance as a function of rows of `points`."""
+        return lambda rows: self(points[rows])
 
     def fitted(self, points: Tensor, fields: Tensor, samples: int = 192) -> "Multiscale":
         """Maximise the likelihood of `fields` (frames, cells), which have mean zero or are NaN."""
@@ -63,7 +68,7 @@ class Multiscale:
         frames = frames[torch.randint(len(frames), (samples,), generator=generator)]
         cells = torch.stack([round_one_cell(points, seen[i], SAMPLE, generator) for i in frames])
         real, values = seen[frames[:, None], cells], fields[frames[:, None], cells].nan_to_num()
-        squared = _squared_distances(points[cells])
+        squared = squared_distances(points[cells])
         gaussians = [(squared * (-0.5 / length**2)).clamp_min(-60).exp() for length in self.lengths]
         terms = torch.stack([torch.eye(cells.shape[1]).expand_as(squared), *gaussians])
         terms *= real[:, :, None] & real[:, None]
@@ -129,7 +134,7 @@ def round_one_cell(points: Tensor, seen: Tensor, count: int, generator: torch.Ge
     return torch.where(seen, distance, math.inf).topk(min(count, len(points)), largest=False)[1]
 
 
-def _squared_distances(points: Tensor) -> Tensor:
+def squared_distances(points: Tensor) -> Tensor:
     near = (points - points[..., :1, :]).double()
     norms = near.square().sum(-1)
     return (near @ near.mT).mul_(-2).add_(norms[..., None]).add_(norms[..., None, :]).clamp_min_(0)

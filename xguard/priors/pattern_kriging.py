@@ -90,7 +90,9 @@ class PatternKriging(nn.Module):
             regression = posterior.regression(inflation * normal(posterior.mean.shape[1]).cpu())
             residual = torch.where(seen, field - regression, 0).T.contiguous()
             noise = inflation * posterior.sigma[:, None] * normal(int(holes.sum())).cpu()
-            self.vecchia.fill(self.vecchia.of_holes(kernel, seen, holes), residual, noise.T)
+            self.vecchia.fill(
+                self.vecchia.of_holes(kernel.among(self.points), seen, holes), residual, noise.T
+            )
             drawn.append(torch.where(holes, regression + residual.T, field))
         return torch.cat(drawn, 1).to(frame.device)
 
@@ -123,7 +125,7 @@ class PatternKriging(nn.Module):
         contrast = (centre - centre[active].mean()) * active
         shared = torch.cat([level[None], contrast[None] / 2, departures])
         own = (before - centre).nan_to_num() * active / 2
-        used = self.vecchia.among_seen(kernel, seen, MOST_USED)
+        used = self.vecchia.among_seen(kernel.among(self.points), seen, MOST_USED)
         return _inferred(used, torch.where(seen, field - centre, 0), centre, shared, own)
 
 
@@ -170,7 +172,9 @@ def fit_pattern_kriging(frames: Frames, geometry: Geometry) -> PatternKriging:
         kernel = flat.fitted(geometry.points, departures - levels, samples)
         for pattern, departure, level in zip(patterns, departures - levels, levels, strict=True):
             seen, residual = departure.isfinite(), departure.nan_to_num()[:, None]
-            model.vecchia.fill(model.vecchia.of_holes(kernel, seen, active & ~seen), residual)
+            model.vecchia.fill(
+                model.vecchia.of_holes(kernel.among(model.points), seen, active & ~seen), residual
+            )
             pattern[variable] = torch.where(active, mean + level + residual[:, 0], 0)
 
         residuals = []

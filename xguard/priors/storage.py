@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xguard.files import replacing
 
-VERSIONS = {"model": 4, "checkpoint": 4, "progress": 2, "history": 1}
+VERSIONS = {"model": 5, "checkpoint": 4, "progress": 2, "history": 1}
 
 Header = dict[str, Any]
 """JSON values that a file holds beside its tensors."""

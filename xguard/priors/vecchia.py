@@ -5,6 +5,7 @@ Places are taken in random order, so early ones have distant neighbours and carr
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,11 +15,13 @@ from torch import Tensor
 
 from xguard.grid.geometry import nearest
 from xguard.priors.frames import pieces
-from xguard.priors.multiscale import Multiscale
 
 EARLIER, NEAREST_SEEN = 12, 8  # A place has this many neighbours of each kind.
 # Places are drawn together in batches, each of which adds this share to those before it.
 GROWTH = 0.15
+
+Kernel = Callable[[Tensor], Tensor]
+"""A function from the numbers of places (..., count) to their covariance matrices."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,24 @@ class Regressions:
     neighbours: Tensor
     weights: Tensor
     deviation: Tensor
+
+    @classmethod
+    def of(cls, kernel: Kernel, places: Tensor, neighbours: Tensor) -> "Regressions":
+        """Regress each of `places` on its `neighbours`, of which those that are -1 are absent."""
+        index = torch.cat([neighbours, places[:, None]], 1)
+        weights, deviation = torch.empty(neighbours.shape), torch.empty(len(places))
+        # Small pieces stay in the processor's cache while the kernel's terms are added up.
+        for rows in pieces(torch.arange(len(places)), 64 * index.shape[1] ** 2):
+            real = index[rows] >= 0
+            covariance = kernel(index[rows].where(real, places[rows, None]))
+            covariance *= real[:, :, None] & real[:, None]
+            covariance.diagonal(dim1=1, dim2=2).add_(~real)
+            root = torch.linalg.cholesky(covariance)
+            solved = torch.linalg.solve_triangular(
+                root[:, :-1, :-1], root[:, -1:, :-1], upper=False, left=False
+            )
+            weights[rows], deviation[rows] = solved[:, 0].float(), root[:, -1, -1].float()
+        return cls(places, neighbours.clamp_min(0), weights, deviation)
 
     def mean(self, values: Tensor, rows: slice = slice(None)) -> Tensor:
         """Predict these `rows` of the places from `values` (all places, fields)."""
@@ -58,21 +79,34 @@ class Vecchia:
             own = self.order[first:stop]
             self.earlier[own] = nearest(points, self.order[:first], own, EARLIER)
 
-    def among_seen(self, kernel: Multiscale, seen: Tensor, most: int) -> Regressions:
+    def among_seen(self, kernel: Kernel, seen: Tensor, most: int) -> Regressions:
         """Regress at `most` so many of the `seen` places on earlier ones that are seen too."""
         places = self.order[seen[self.order]]
         places = places[:: max(1, math.ceil(len(places) / most))]
         earlier = self.earlier[places]
-        return self._regressions(kernel, places, earlier.where(seen[earlier], -1))
+        return Regressions.of(kernel, places, earlier.where(seen[earlier], -1))
 
-    def of_holes(self, kernel: Multiscale, seen: Tensor, holes: Tensor) -> Regressions:
-        """Regress each of the `holes` on earlier places, and on the nearest that were seen."""
+    def of_holes(
+        self,
+        kernel: Kernel,
+        seen: Tensor,
+        holes: Tensor,
+        count: int = NEAREST_SEEN,
+        drawn: Tensor | None = None,
+    ) -> Regressions:
+        """Regress each of the `holes` on earlier places, and on the `count` nearest seen ones.
+
+        By default only the holes are `drawn`, and other places are left out.
+        """
         places = self.order[holes[self.order]]
         earlier = self.earlier[places]
-        near = nearest(self.points, seen.nonzero()[:, 0], places, NEAREST_SEEN)
+        near = nearest(self.points, seen.nonzero()[:, 0], places, count)
         repeated = (near[:, :, None] == earlier[:, None]).any(2)
-        neighbours = earlier.where((seen | holes)[earlier], -1), near.where(~repeated, -1)
-        return self._regressions(kernel, places, torch.cat(neighbours, 1))
+        neighbours = (
+            earlier.where((seen | (holes if drawn is None else drawn))[earlier], -1),
+            near.where(~repeated, -1),
+        )
+        return Regressions.of(kernel, places, torch.cat(neighbours, 1))
 
     def fill(self, holes: Regressions, values: Tensor, noise: Tensor | None = None) -> None:
         """Draw the `holes` of `values` (places, fields) in place. No `noise` gives their mean."""
@@ -81,21 +115,3 @@ class Vecchia:
         for rows in map(slice, [0, *stops], stops):
             drawn = 0 if noise is None else holes.deviation[rows, None] * noise[rows]
             values[holes.places[rows]] = holes.mean(values, rows) + drawn
-
-    def _regressions(self, kernel: Multiscale, places: Tensor, neighbours: Tensor) -> Regressions:
-        index, weights, deviation = torch.cat([neighbours, places[:, None]], 1), [], []
-        # Small pieces stay in the processor's cache while the kernel's terms are added up.
-        for part in pieces(index, 16 * index.shape[1] ** 2):
-            real = part >= 0
-            covariance = kernel(self.points[part.where(real, part[:, -1:])])
-            covariance *= real[:, :, None] & real[:, None]
-            covariance.diagonal(dim1=1, dim2=2).add_(~real)
-            root = torch.linalg.cholesky(covariance)
-            solved = torch.linalg.solve_triangular(
-                root[:, :-1, :-1], root[:, -1:, :-1], upper=False, left=False
-            )
-            weights.append(solved[:, 0].float())
-            deviation.append(root[:, -1, -1].float())
-        return Regressions(
-            places, neighbours.clamp_min(0), torch.cat(weights), torch.cat(deviation)
-        )

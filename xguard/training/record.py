@@ -166,6 +166,7 @@ class GriddedRecord:
             daily=min(2, int(DAY / clock.step) // 2) if dated else 0,
             limits=limits,
             static=torch.tensor(np.stack(fields)).double() if fields else None,
+            adjacent=torch.tensor(self.grid.mesh.adjacent()).int() if self.grid.mesh else None,
         )
 
     def signature(self) -> Signature:

@@ -1,4 +1,4 @@
-"""An ensemble that is to be verified, as one row of frames, whether or not it holds hindcasts."""
+"""An ensemble to verify or interpolate, as one row of frames, whether or not it holds hindcasts."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,15 +29,21 @@ class ScoredEnsemble:
     `transform` is None unless the ensemble's model is known and has its grid.
     """
 
-    def __init__(self, data: xr.Dataset | xr.DataArray, model: catalogue.ModelLike | None) -> None:
+    def __init__(
+        self, data: xr.Dataset | xr.DataArray, model: catalogue.ModelLike | None, fewest: int = 2
+    ) -> None:
         ds = as_dataset(data)
-        member = next((dim for dim in MEMBER_DIMS if ds.sizes.get(dim, 0) > 1), None)
-        if member is None:
+        member = next((dim for dim in MEMBER_DIMS if ds.sizes.get(dim, 0) >= fewest), None)
+        if member is None and fewest > 1:
             raise ValueError(
                 f"verify() needs at least two members along one of {listed(MEMBER_DIMS)}, but the "
                 f"sizes are {dict(ds.sizes)}. Call it on the result of forecast() or assimilate()."
             )
-        ds = ds.rename({member: "realization"}) if member != "realization" else ds
+        self.member = member
+        if member is None:
+            ds = ds.drop_vars(MEMBER_DIMS, errors="ignore").assign_coords(realization=[0])
+        elif member != "realization":
+            ds = ds.rename({member: "realization"})
         # The user's own dynamics have no climate to score against.
         self.model = (
             None if model is None or isinstance(model, Dynamics) else catalogue.resolve(model, ds)
@@ -87,6 +93,7 @@ class ScoredEnsemble:
             own = Gridded(
                 case.drop_vars([LEAD, START], errors="ignore"),
                 step=step if case.sizes[self.dim] == 1 else None,
+                like=self.gridded.grid,
             )
             parts.append(np.stack([own.states(own.steps, row) for row in rows], 1))
         return np.concatenate(parts, 2)

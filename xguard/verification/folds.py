@@ -4,9 +4,10 @@ import numpy as np
 import xarray as xr
 from scipy.cluster.vq import kmeans2
 
-from xguard.grid.axes import as_dataset, find_axes
+from xguard.grid.axes import as_dataset, find, find_axes
 from xguard.grid.structured import place_grid
 from xguard.observations.operator import locate
+from xguard.observations.places import Places
 from xguard.verification.ensemble import ScoredEnsemble
 
 
@@ -15,10 +16,15 @@ def spatial_folds(
 ) -> np.ndarray:
     """Return each row's fold, or -1 if it is off the grid."""
     whole = as_dataset(ds)
+    if not any(find(whole, "time") in own.coords for own in whole.data_vars.values() if own.ndim):
+        # With no record, a field of zeros shows which dimensions are the grid's.
+        whole = whole.drop_dims("time", errors="ignore")
+        sizes = {"time": 1, **Places.of(whole, list(whole.indexes)).sizes}
+        whole["zeros"] = tuple(sizes), np.broadcast_to(0.0, tuple(sizes.values()))
     grid = place_grid(whole, find_axes(whole)).grid
     index = locate(table, grid)
     placed, fold = np.isfinite(index).all(1), np.full(len(index), -1)
-    nearest = np.ravel_multi_index(tuple(index[placed].round().astype(int).T), grid.shape, "wrap")
+    nearest = grid.nearest(index[placed])
     cells, cell = np.unique(nearest, return_inverse=True)
     if len(cells) < folds:
         raise ValueError(f"The observations lie in {len(cells)} cells. Give at most as many folds.")

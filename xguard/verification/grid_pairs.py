@@ -18,6 +18,7 @@ from xguard.grid.output import Elements, field_of
 from xguard.grid.placeholders import require_no_marks
 from xguard.grid.structured import place_grid
 from xguard.observations.given_errors import Error, given_for
+from xguard.observations.io.roles import station_variable
 from xguard.verification.ensemble import START, ScoredEnsemble
 
 
@@ -34,7 +35,9 @@ def as_grid(
         if isinstance(reference, xr.Dataset | xr.DataArray):
             ds = as_dataset(reference).rename({observed: name for name, observed in match.items()})
             axes = find_axes(ds)
-            alike = not gridded.grid.difference(place_grid(ds, axes).grid) and axes.member is None
+            grid = place_grid(ds, axes, gridded.grid).grid
+            stations = axes.mesh and station_variable(ds) is not None
+            alike = not (gridded.grid.difference(grid) or axes.member or stations)
             if alike and set(gridded.variables) & set(axes.variables):
                 return ds if _same_step(ds[axes.time].values, ensemble) else None
     return None

@@ -11,13 +11,14 @@ from scores.probability import brier_score_for_ensemble, crps_for_ensemble
 from xarray.groupers import UniqueGrouper
 
 from xguard.arguments import listed
-from xguard.diagnostics.statistics import Thresholds, by_variable
 from xguard.grid.axes import UNNAMED
 from xguard.grid.output import conforming
+from xguard.grid.thresholds import Thresholds, by_variable
 from xguard.summary import announce
 from xguard.verification.ensemble import LEAD, ScoredEnsemble
 
 MEMBER = "realization"
+BINS = 10  # Probabilities are rounded to one part in this many, for a reliability diagram.
 SEED = 0x7E51F1ED  # This is unlike any seed that made a user's test data.
 DESCRIPTIONS = {  # Each score has a description, and may have the variable's units.
     "count": ("number of values scored", False),
@@ -29,6 +30,8 @@ DESCRIPTIONS = {  # Each score has a description, and may have the variable's un
     "coverage": ("share of the reference inside the central interval", False),
     "rank_histogram": ("share of the reference at each rank among the members", False),
     "brier": ("fair Brier score for exceeding the threshold", False),
+    "reliability": ("share of exceedances among values with about this probability", False),
+    "sharpness": ("share of the values with about this probability of exceedance", False),
     "correlation": ("correlation of anomalies from the climate", False),
     "skill_climatology": ("one less the mean square error over that of the climate", False),
     "skill_persistence": ("one less the mean square error over that of persistence", False),
@@ -82,6 +85,10 @@ def score_pairs(
             event_threshold_operator=operator.gt,
             **pointwise,
         )
+        limit = terms["brier"]["threshold"]
+        chance = xr.DataArray(np.arange(BINS + 1), {"probability": np.arange(BINS + 1) / BINS})
+        terms["sharpness"] = ((seen > limit).mean(MEMBER) * BINS).round() == chance
+        terms["exceeded"] = terms["sharpness"] & (truth > limit)
     if "persistence" in pairs:
         terms["persisted"] = (pairs.persistence - truth) ** 2
         terms["rival"] = error.where(pairs.persistence.notnull()) ** 2
@@ -92,6 +99,7 @@ def score_pairs(
     result["rank"].attrs = {"long_name": "members below the reference", "units": "1"}
     if "threshold" in result.coords:
         result["threshold"].attrs = {"long_name": "threshold", "units": units or "1"}
+        result["probability"].attrs = {"long_name": "share of members above it", "units": "1"}
     result["count"].encoding["dtype"] = "float64"  # Older versions of CF have no long integers.
     result["coverage"].attrs["interval"] = interval
     return result
@@ -147,6 +155,8 @@ def _finished(means: xr.Dataset, members: int, interval: float) -> xr.Dataset:
         ),
         "skill_climatology": 1 - ratio(means["square"], means["product11"]),
     }
+    if "exceeded" in means:
+        scores["reliability"] = ratio(means["exceeded"], means["sharpness"])
     if "persisted" in means:
         scores["skill_persistence"] = 1 - ratio(means["rival"], means["persisted"])
     result = means.assign(scores)
@@ -175,14 +185,14 @@ def score_and_report(
         raise ValueError(f"interval={interval!r}: give a probability, such as 0.9.")
     names = [(i.name or "region") if isinstance(i, xr.DataArray) else i for i in _items(by)]
     names = [LEAD if name == "lead" else name for name in names]
-    limits, parts = by_variable(thresholds, list(pairs)), []
+    limits, parts = by_variable(thresholds, ensemble.frames, list(pairs)), []
     for variable, own in pairs.items():
         offered = {*own.coords, *own.dims} - {"realization", "pair", "frame"}
         if stray := set(names) - offered:
             raise ValueError(
                 f"by= names {listed(stray)}. Give some of {listed(sorted(offered, key=str))}."
             )
-        wanted = np.atleast_1d(limits.get(variable, [])).tolist()
+        wanted = limits.get(variable, [])
         part = score_pairs(
             own, names, thresholds=wanted, interval=interval, units=ensemble.gridded.units(variable)
         )

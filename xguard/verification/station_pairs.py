@@ -181,8 +181,10 @@ def _paired(
 def _region_of(met: pd.DataFrame, region: xr.DataArray, ensemble: ScoredEnsemble) -> np.ndarray:
     """Return the region of the nearest cell."""
     placement, labels = ensemble.gridded.placement, on_the_grid(region, ensemble).variable
+    grid = placement.grid
+    nearest = np.unravel_index(grid.nearest(met[PLACE].to_numpy(float)), grid.shape)
     cells = {
-        dim: xr.Variable("pair", order[met[axis].round().to_numpy(int) % len(order)])
-        for dim, order, axis in zip(placement.dims, placement.order, PLACE, strict=False)
+        dim: xr.Variable("pair", order[index])
+        for dim, order, index in zip(placement.dims, placement.order, nearest, strict=True)
     }
     return labels.isel(cells, missing_dims="ignore").values

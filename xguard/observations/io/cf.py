@@ -18,6 +18,7 @@ from xguard.grid.axes import (
     with_standard_axes,
 )
 from xguard.grid.flags import is_flag
+from xguard.grid.positions import in_degrees
 from xguard.grid.units import conversion
 from xguard.observations.io.dataframes import parse_dates
 from xguard.observations.io.decoding import decoded
@@ -35,13 +36,16 @@ PLAINLY_VERTICAL = ("depth", "deph", "plev", "altitude", "alt", "elevation")
 STATION_DIMS = ("station", "stations", "site", "location", "timeseries")
 
 
-def split_parts(source: xr.Dataset) -> list[xr.Dataset]:
+def split_parts(source: xr.Dataset, *, timeless: bool = False) -> list[xr.Dataset]:
     """Split a source into parts, whose data variables are measurements and nothing else.
 
-    Time, place and station have the standard names. Bounds are `time_lower` and the like.
+    Time, place and station have the standard names. Bounds are `time_lower` and the like. If it
+    may be `timeless`, a source with no time gets a time of zero, and the attribute "timeless".
     """
     variables, given = decoded(source), set(source.coords)
     whole = _dataset(variables, given)
+    if timeless and _time(whole) is None:
+        return split_parts(source.assign_coords(time=0).assign_attrs(timeless=1))
     if (time := _time(whole)) is None:
         raise ValueError(
             f"The observations have no time among {listed(source.variables)}. Name it 'time', or "
@@ -202,7 +206,11 @@ def _standardised(
     found |= {"time": _time(ds.drop_vars(names)), "station": station_variable(ds)}
     labels: Variables = {n: v for n, v in view.items() if n not in {*names, *found.values()}}
     owners = {str(name): name for name in labels} | found
-    labels |= {new: ds[old].variable.to_base_variable() for new, old in found.items() if old}
+    labels |= {
+        new: (in_degrees(ds[old]) if new in ("lat", "lon") else ds[old]).variable.to_base_variable()
+        for new, old in found.items()
+        if old
+    }
 
     own = {old: new for new, old in found.items() if old in ds.variables and new in ROLES}
     # A dimension that only one of the three lies along is another name for it.

@@ -55,9 +55,9 @@ def read_observations(
 
 
 def open_sources(
-    source: Source | Sequence[Source], columns: Columns = None
+    source: Source | Sequence[Source], columns: Columns = None, *, timeless: bool = False
 ) -> list[list[xr.Dataset]]:
-    """Read each source, and split it into parts. See `split_parts`."""
+    """Read each source, and split it into parts. See `split_parts`, also for `timeless`."""
     sources = list(source) if isinstance(source, list | tuple) else [source]
     if not sources:
         raise ValueError("The list of observations is empty. Give at least one source.")
@@ -81,7 +81,10 @@ def open_sources(
         ]
 
     kept = [number for number in range(len(read)) if number not in lists] or [0]
-    return [[part for ds in datasets(number) for part in split_parts(ds)] for number in kept]
+    return [
+        [part for ds in datasets(number) for part in split_parts(ds, timeless=timeless)]
+        for number in kept
+    ]
 
 
 def _names(source: xr.Dataset | pd.DataFrame) -> list[Hashable]:
