@@ -8,6 +8,7 @@ The store must be in a folder that all nodes can reach. With --gpus, the nodes n
 
 import argparse
 
+from dask.utils import parse_bytes
 from dask_jobqueue import SLURMCluster
 from distributed import Client
 
@@ -27,9 +28,12 @@ parser.add_argument("--lead", type=int, default=640)
 parser.add_argument("--dry-run", action="store_true", help="only print a job's script")
 args = parser.parse_args()
 
-options = {"cores": args.cores, "processes": args.cores}  # a worker of one thread for each core
-if args.gpus:  # dask-cuda starts a worker for each card that the job sees
+# Each core gets a worker of one thread.
+options = {"cores": args.cores, "processes": args.cores, "memory": args.memory}
+if args.gpus:  # dask-cuda starts a worker for each card, and gives each the limit that it is told.
     options = {
+        "memory": parse_bytes(args.memory) // args.gpus,
+        "job_mem": f"{parse_bytes(args.memory) // 2**20}M",
         "cores": 1,
         "processes": 1,
         "job_cpu": args.cores,
@@ -38,7 +42,6 @@ if args.gpus:  # dask-cuda starts a worker for each card that the job sees
     }
 cluster = SLURMCluster(
     queue=args.queue,
-    memory=args.memory,
     walltime=args.walltime,
     interface=args.interface,
     scheduler_options={"dashboard_address": None},

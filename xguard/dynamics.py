@@ -3,6 +3,7 @@
 import datetime as dt
 import hashlib
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -145,6 +146,8 @@ class LabelledStepper:
         )
         self.rest, self.members = rest.assign_coords(realization=members), members
         cases = product(enumerate(gridded.trajectories), enumerate(members))
+        self._last: tuple[Any, xr.Dataset | None] = None, None
+        self.indexes = {dim: self.rest.indexes.get(dim) for dim in axes.space}
         self.rows = {stream_key(case, member): (i, j) for (i, case), (j, member) in cases}
 
         self.layouts = {name: Elements.of(gridded, name) for name in gridded.variables}
@@ -163,9 +166,10 @@ class LabelledStepper:
 
     def __call__(self, values: Tensor, cases: Cases) -> Tensor:
         states, rows = values.numpy(), np.array([self.rows[key] for key in cases.streams])
-        groups = pd.DataFrame({"time": cases.times, "case": rows[:, 0]})
-        later = np.empty_like(states)
-        for (key, case), own in groups.groupby(["time", "case"]).indices.items():
+        groups, later = defaultdict(list), np.empty_like(states)
+        for row, group in enumerate(zip(cases.times, rows[:, 0].tolist(), strict=True)):
+            groups[group].append(row)
+        for (key, case), own in groups.items():
             later[own] = self.advanced(states[own], self.clock.step_of(key) - 1, case, rows[own, 1])
         return torch.from_numpy(later)
 
@@ -189,7 +193,7 @@ class LabelledStepper:
             culprit = self._culprit(states, step, case, members)
             raise RuntimeError(f"step raised {error!r} {at(culprit)}.") from error
         try:
-            later = self._flattened(result, states, state["realization"].values)
+            later = self._flattened(result, states, self.members[members])
         except ValueError as error:
             raise ValueError(f"step returned {error}, {at(slice(None))}.") from error
         if (lost := (~np.isfinite(later) & np.isfinite(states)).any(1)).any():
@@ -221,9 +225,17 @@ class LabelledStepper:
             values = np.nanmax(states[:, own], 1) if own else layout.take(states)
             dims = ("realization", *layout.index.dims)
             fields[name] = xr.Variable(dims, values.astype(self.dtypes[name]), layout.index.attrs)
-        rest = self.rest.isel(realization=members, trajectory=case, missing_dims="ignore")
-        time = {self.axes.time: self.clock.labels(np.array([step]))[0]}
-        return rest.assign(fields).assign_coords(time)
+        time = xr.Variable((), self.clock.labels(np.array([step]))[0])
+        # Building a Dataset takes longer than a small model's step, so the last one is copied.
+        key, like = self._last
+        if key != (case, *members) or like is None:
+            rest = self.rest.isel(realization=members, trajectory=case, missing_dims="ignore")
+            like = rest.assign(fields).assign_coords({self.axes.time: time})
+            self._last = (case, *members), like
+        state = like.copy()
+        for name, own in (fields | {self.axes.time: time}).items():
+            state.variables[name].data = own.data
+        return state
 
     def _flattened(self, result: Any, states: np.ndarray, labels: np.ndarray) -> np.ndarray:
         fields = [name for name in self.layouts if name not in self.parameters]
@@ -233,9 +245,9 @@ class LabelledStepper:
             raise ValueError(f"a {type(result).__name__} in place of a Dataset")
         if missing := [name for name in fields if name not in result]:
             raise ValueError(f"a Dataset without {listed(missing)}")
-        wanted = {dim: self.rest.indexes.get(dim) for dim in self.axes.space}
-        for dim, index in (wanted | {"realization": pd.Index(labels)}).items():
-            own = result.indexes.get(dim)
+        indexes = result.indexes
+        for dim, index in (self.indexes | {"realization": pd.Index(labels)}).items():
+            own = indexes.get(dim)
             if own is not None and index is not None and not own.equals(index):
                 if len(own) != len(index) or not np.allclose(
                     own.sort_values(), index.sort_values()

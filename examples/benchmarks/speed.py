@@ -1,163 +1,210 @@
-"""Speed and memory, each beside its baseline from the same run. Use an idle machine.
+"""Speed and memory, each beside its baseline from the same run. Use an idle machine and one thread.
 
-python examples/benchmarks/speed.py [MEASURE ...]
+OMP_NUM_THREADS=1 python examples/benchmarks/speed.py [MEASURE ...] [--stations GRID STATIONS]
+    [--radar RADAR MODEL]
+
+"lorenz96", and the two that need files, run other packages too: install the extra `peers`.
 """
 
 import argparse
-import contextlib
-import resource
+import logging
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import tracemalloc
+from functools import partial
+from pathlib import Path
 
 import numpy as np
-import torch
+import pandas as pd
+import peers
 import xarray as xr
 from distributed import Client, LocalCluster
 from scipy import ndimage
 
 import xguard
-from xguard.assimilation.coupled import Coupled
-from xguard.assimilation.noise import Noise
-from xguard.assimilation.propagation import MemberExecutor
-from xguard.assimilation.state import State, Step
-from xguard.execution.devices import Turn, sampling_on
-from xguard.nn.denoisers import StateNetwork
-from xguard.summary import quietly
 
-LEAD, MEMBERS = 640, 32
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
+# Linux's own count is read, since getrusage would give the parent's peak.
+PEAK = "print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) / 1024)"
 
 
-def seconds(call: Callable[[], object], repeats: int = 3) -> float:
-    """The least of some `repeats`."""
+def timed(call, repeats=2):
+    """Return the least time of some `repeats`, and the result."""
     times = []
     for _ in range(repeats):
         began = time.perf_counter()
-        with quietly():
-            call()
+        result = call()
         times.append(time.perf_counter() - began)
-    return min(times)
+    return min(times), result
 
 
-def ks_forecast(lead: int = LEAD, members: int = MEMBERS, **options: object) -> Callable:
-    start = xguard.datasets.ks()
-    return lambda: start.guard.forecast(lead, members=members, seed=0, **options)
+def in_a_new_process(code):
+    output = subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.DEVNULL)
+    return float(output.split()[-1])
 
 
-def forecast() -> None:
-    prior, cpu, phase = xguard.load("ks").prior, torch.device("cpu"), torch.zeros(1, 2)
-    start = prior.climatology.encode(torch.tensor(xguard.datasets.ks().u.values[-1:]), phase)
-
-    @sampling_on(Turn("cpu", MEMBERS * prior.geometry.size))
-    def plain_loop() -> list[torch.Tensor]:
-        state, method = State(start.expand(MEMBERS, 1, -1)), Coupled()
-        for i in range(LEAD):
-            state = method.advance(
-                prior,
-                state,
-                [Step(i, phase, phase)],
-                Noise(0, range(MEMBERS), cpu),
-                MemberExecutor(),
-            )
-        return [prior.climatology.decode(frame, phase).float() for frame in state.frames]
-
-    whole, plain = np.min(
-        [[seconds(f, 1) for f in (ks_forecast(), plain_loop)] for _ in range(4)], 0
-    )
-    print(f"640 frames of KS: {whole / MEMBERS:.3f} s a member")
-    print(f"through dask: {whole:.2f} s, {whole / plain - 1:+.0%} on a plain loop")
-    guard = seconds(ks_forecast(2, method="guard"), 1) * LEAD / 2
-    print(
-        f"GUARD, from 2 frames: {guard / MEMBERS:.0f} s a member, {guard / whole:.0f} times as long"
-    )
-
-    clock = [0.0]
-
-    def tick(sign: int) -> Callable:
-        return lambda *_: clock.__setitem__(0, clock[0] + sign * time.perf_counter())
-
-    with contextlib.ExitStack() as hooks:
-        for network in (part for part in prior.modules() if isinstance(part, StateNetwork)):
-            hooks.enter_context(network.register_forward_pre_hook(tick(-1)))
-            hooks.enter_context(network.register_forward_hook(tick(1)))
-        whole = sum(seconds(ks_forecast(), 1) for _ in range(5))
-    print(f"outside the network: {1 - clock[0] / whole:.0%}")
+def weather(frames=200, rows=24, columns=48, levels=1, stations=100):
+    """Return smooth anomalies that drift east, and noisy stations in them."""
+    rng, shape = np.random.default_rng(0), (frames, levels, rows, columns)
+    values = 20 * ndimage.gaussian_filter(rng.standard_normal(shape, "f"), (0, 1, 3, 3))
+    for frame in range(1, frames):
+        values[frame] += 0.8 * np.roll(values[frame - 1], 1, -1)
+    coords = {"time": pd.date_range("2020", periods=frames, freq="6h"), "level": range(levels)}
+    coords |= {"lat": np.linspace(35, 60, rows), "lon": np.linspace(0, 50, columns)}
+    truth = xr.Dataset({"u": (tuple(coords), values)}, coords)
+    places = {"lat": rng.uniform(35, 60, stations), "lon": rng.uniform(0, 50, stations)}
+    places = {name: xr.DataArray(own, dims="station") for name, own in places.items()}
+    if levels > 1:
+        places["level"] = xr.DataArray(rng.uniform(0, levels - 1, stations), dims="station")
+    truth = truth.squeeze(drop=True)
+    return truth, truth.interp(places) + 0.2 * rng.standard_normal((frames, stations))
 
 
-def workers() -> None:
-    truth = xguard.datasets.navier_stokes(17, seed=3).vorticity
-    obs = truth[1:, ::6, ::6] + 0.1
-    calls = {
-        **{f"KS forecast of {n} members": ks_forecast(members=n) for n in (64, 256)},
-        "Navier-Stokes analysis of 16 steps": lambda: truth[:1].guard.assimilate(
-            obs, error=0.3, seed=0
+def against(sides):
+    for name, (call, score) in sides.items():
+        seconds, result = timed(call, 1 if name == "gridpp" else 2)
+        print(f"  {name}: {seconds:.2f} s, error {score(result):.3f}")
+
+
+def calls():
+    """Every call, on a small and a large grid: 180 frames to learn from, and 20 to sample."""
+    table = {}
+    for rows, columns, count in (24, 48, 100), (96, 192, 2000):
+        truth, obs = weather(200, rows, columns, stations=count)
+        with tempfile.TemporaryDirectory() as folder:
+            table[f"{rows} x {columns}, {count} stations"] = each_call(truth, obs, Path(folder))
+    print(pd.DataFrame(table).round(2))
+
+
+def each_call(truth, obs, folder):
+    record, later, times = truth.isel(time=slice(180)), obs.isel(time=slice(180, None)), {}
+    times["fit"], model = timed(lambda: record.guard.fit("gaussian"), 1)
+    options = {"model": model, "seed": 0}
+    forecast, stored = partial(record.guard.forecast, 20, **options), {"overwrite": True}
+    analyse = partial(record.guard.assimilate, later, error=0.2, **options)
+    times["assimilate"], analysis = timed(analyse, 1)
+    cloudy = truth.isel(time=slice(180, None)).where(np.sin(truth.lat + truth.lon / 3) < 0.5)
+    model.save(folder / "model")
+    record.to_netcdf(folder / "record.nc")
+    obs.to_dataframe().to_csv(folder / "obs.csv")
+    command = f"-m xguard forecast record.nc --model model --lead 20 -o {folder}/out.zarr"
+    quiet = {"cwd": folder, "check": True, "capture_output": True}
+    others = {
+        "assimilate, into a store": lambda: analyse(store=folder / "a.zarr", **stored),
+        "forecast": forecast,
+        "forecast, lazy": lambda: forecast(chunks="auto").compute(),
+        "forecast, into a store": lambda: forecast(store=folder / "f.zarr", **stored),
+        "forecast, command line": lambda: subprocess.run(
+            [sys.executable, *command.split()], **quiet
+        ),
+        "hindcasts, 5 of 4 steps": lambda: truth.guard.forecast(
+            4, start=truth.time[180:195:3], **options
+        ),
+        "gap filling": lambda: cloudy.guard.assimilate(**options),
+        "stations alone": lambda: truth[["lat", "lon"]].guard.assimilate(later, seed=0),
+        "at": lambda: analysis.guard.at(obs),
+        "verify, against the grid": lambda: analysis.guard.verify(truth),
+        "verify, against stations": lambda: analysis.guard.verify(later),
+        "cross_validate, 2 folds": lambda: record.guard.cross_validate(
+            later, folds=2, error=0.2, **options
+        ),
+        "stats": lambda: analysis.guard.stats(thresholds=0),
+        "reading a CSV of 200 frames": lambda: xguard.read_observations(folder / "obs.csv"),
+    }
+    return times | {name: timed(call, 1)[0] for name, call in others.items()}
+
+
+def scaling():
+    """The time and the traced memory of an analysis, or of hindcasts, at ten times one size."""
+
+    def cost(frames=10, members=16, starts=0, **sizes):
+        truth, obs = weather(120 + frames + starts, **{"levels": 2, "stations": 200} | sizes)
+        record = truth.isel(time=slice(120))
+        options = {"model": record.guard.fit("gaussian"), "members": members, "seed": 0}
+        call = partial(record.guard.assimilate, obs.isel(time=slice(120, None)), error=0.2)
+        if starts:
+            call = partial(truth.guard.forecast, frames, start=truth.time[120 : 120 + starts])
+        seconds = timed(partial(call, **options))[0]
+        tracemalloc.start()
+        call(**options)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return np.array([seconds, peak])
+
+    usual = cost()
+    larger = {
+        "cells": cost(rows=76, columns=152) / usual,
+        "levels": cost(levels=20) / usual,
+        "frames": cost(frames=100) / usual,
+        "members": cost(members=160) / usual,
+        "observations": cost(stations=2000) / usual,
+        "starts": cost(starts=40) / cost(starts=4),
+    }
+    print(pd.DataFrame(larger, ["time", "NumPy's memory"]).T.round(1))
+
+
+def ks():
+    """640 frames of Kuramoto-Sivashinsky, for each of 32 members."""
+    truth = xguard.datasets.ks(641, seed=1)
+    start, rng = truth.isel(time=[0]), np.random.default_rng(0)
+    obs = (truth + 0.01 * rng.standard_normal(truth.u.shape)).isel(time=slice(1, None))
+    obs = obs.where(rng.random(obs.u.shape) < 0.01)
+    print(f"  forecast: {timed(lambda: start.guard.forecast(640))[0] / 32:.2f} s")
+    seconds = timed(lambda: start.guard.assimilate(obs, error=0.01), 1)[0]
+    print(f"  analysis with 1% observed: {seconds / 32:.2f} s")
+
+
+def workers():
+    """Two workers against one."""
+    flame, eddies = xguard.datasets.ks(), xguard.datasets.navier_stokes(17, seed=3).vorticity
+    cases = {
+        "KS forecast of 256 members": lambda: flame.guard.forecast(640, members=256),
+        "Navier-Stokes analysis": lambda: eddies[:1].guard.assimilate(
+            eddies[1:, ::6, ::6] + 0.1, error=0.3
         ),
     }
     times = []
     for count in (1, 2):
-        with (
-            LocalCluster(n_workers=count, threads_per_worker=1, **LOOPBACK) as cluster,
-            Client(cluster),
-        ):
-            seconds(ks_forecast(2), 1)  # the workers import torch
-            times.append([seconds(call, 2) for call in calls.values()])
-    for name, one, two in zip(calls, *times, strict=True):
-        print(f"{name}: {one:.1f} s on one worker, {one / two:.2f} times as fast on two")
+        with LocalCluster(n_workers=count, threads_per_worker=1, **LOOPBACK) as pool, Client(pool):
+            flame.guard.forecast(2)  # The workers import torch.
+            times.append([timed(call)[0] for call in cases.values()])
+    for name, one, two in zip(cases, *times, strict=True):
+        print(f"  {name}: {one:.1f} s on one, {one / two:.2f} times as fast on two")
 
 
-def in_a_new_process(code: str) -> float:
-    return float(subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1])
-
-
-def streaming() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        short, long = (
-            in_a_new_process(
-                "import xguard; "
-                f"xguard.datasets.ks().guard.forecast({lead}, store={f'{folder}/{lead}'!r}); "
-                # Linux's own count, since getrusage would give the parent's peak.
-                "print(int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) / 1024)"
+def streaming():
+    """The peak memory of a KS forecast of 640 frames, and of one ten times as long."""
+    ways = {"store=": "store={path!r})", "to_zarr": "chunks='auto').to_zarr({path!r})"}
+    for name, way in ways.items():
+        with tempfile.TemporaryDirectory() as folder:
+            call = f"import xguard; xguard.datasets.ks().guard.forecast({{lead}}, {way}; {PEAK}"
+            short, long = (
+                in_a_new_process(call.format(lead=lead, path=f"{folder}/{lead}"))
+                for lead in (640, 6400)
             )
-            for lead in (LEAD, 10 * LEAD)
-        )
-    print(f"streamed peak memory: {short:.0f} MB, and {long - short:+.0f} MB at ten times the lead")
+        print(f"  {name}: {short:.0f} MB, and {long - short:+.0f} MB")
 
 
-def importing() -> None:
-    code = "import time, xarray; t = time.time(); import xguard; print(time.time() - t)"
-    print(f"import xguard, after xarray: {min(in_a_new_process(code) for _ in range(3)):.3f} s")
-
-
-def large() -> None:
-    """4 variables on 256 by 256, 32 members, 5,000 stations and 20 steps."""
-    rng, days, size = np.random.default_rng(0), 140, 256
-    fields = 20 * ndimage.gaussian_filter(
-        rng.standard_normal((4, days, size, size), "f"), (0, 0, 6, 6)
-    )
-    for day in range(1, days):
-        fields[:, day] += 0.8 * np.roll(fields[:, day - 1], 1, -1)
-    coords = {"time": np.arange(days), "y": np.arange(size), "x": np.arange(size)}
-    truth = xr.Dataset(
-        {name: (tuple(coords), f) for name, f in zip("uvtq", fields, strict=True)}, coords
-    )
-    record, later = truth.isel(time=slice(-20)), truth.isel(time=slice(-20, None))
-    places = {dim: xr.DataArray(rng.uniform(0, size - 1, 5000), dims="station") for dim in "yx"}
-    obs = later[["t"]].interp(places) + 0.2 * rng.standard_normal((20, 5000))
-    began = time.perf_counter()
-    analysis = record.guard.assimilate(obs, error=0.2, seed=0).t
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts in KiB
-    error = ((analysis.mean("realization") - later.t) ** 2).mean() ** 0.5
-    spread = analysis.var("realization", ddof=1).mean() ** 0.5
-    print(f"large analysis: {time.perf_counter() - began:.0f} s with its fit, peak {peak:.1f} GB")
-    print(f"  RMSE {error:.2f}, spread {spread:.2f}, climate {later.t.std():.2f}")
+def lorenz96():
+    """1,000 cycles of Lorenz-96 with 7 members."""
+    against(peers.lorenz96())
 
 
 if __name__ == "__main__":
-    measures = {f.__name__: f for f in (importing, forecast, workers, streaming, large)}
+    measures = {f.__name__: f for f in (calls, scaling, ks, workers, streaming, lorenz96)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measures", nargs="*", help=f"of {', '.join(measures)}; all by default")
-    for name in parser.parse_args().measures or measures:
+    parser.add_argument("measures", nargs="*", help=f"of {', '.join(measures)}")
+    parser.add_argument("--stations", nargs=2, help="daily air temperature and USCRN, 2013-14")
+    parser.add_argument("--radar", nargs=2, help="radar rain, and a file that keeps its model")
+    args = parser.parse_args()
+    logging.getLogger("xguard").setLevel(logging.WARNING)
+    xr.set_options(use_numbagg=False)  # Where it is installed, compiling it would be timed too.
+    for name in args.measures or ([] if args.stations or args.radar else measures):
+        print(measures[name].__doc__, flush=True)
         measures[name]()
+    for sides, files in (peers.stations, args.stations), (peers.radar, args.radar):
+        if files:
+            print(sides.__doc__, flush=True)
+            against(sides(*files))

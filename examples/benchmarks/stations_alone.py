@@ -43,7 +43,9 @@ def large():
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     error = result.mean("realization") - truth(*np.meshgrid(result.lat, result.lon, indexing="ij"))
     spread = float(result.var("realization", ddof=1).mean() ** 0.5)
-    print(f"{seconds:.0f} s, {peak / 1e6:.1f} GB, RMSE {float(error.std()):.3f}, spread {spread:.3f}")
+    print(
+        f"{seconds:.0f} s, {peak / 1e6:.1f} GB, RMSE {float(error.std()):.3f}, spread {spread:.3f}"
+    )
 
 
 def kriged(used, places):
@@ -54,7 +56,7 @@ def kriged(used, places):
     for values in used.transpose("time", "station").values.astype(float):
         seen = np.isfinite(values)
         if seen.sum() < 5 or not np.ptp(values[seen]):
-            frames.append(np.full(len(to[0]), np.nanmean(values if seen.any() else used)))
+            frames.append(np.full(len(to[0]), np.nanmean(values if seen.any() else used.values)))
             continue
         data, options = (at[0][seen], at[1][seen], values[seen], "exponential"), {}
         if ground:
@@ -70,8 +72,10 @@ def kriged(used, places):
 def withheld():
     obs = xr.load_dataset(args.stations)[args.variable].sel(time=args.period)
     obs = obs.dropna("station", how="all").transpose("time", "station")
-    obs = obs.isel(station=(abs(obs.lat - obs.lat.median()) < 15).values)  # Islands are far off.
-    blocks = kmeans2(np.stack([obs.lat, obs.lon], 1), min(16, obs.sizes["station"]), minit="++", seed=0)[1]
+    obs = obs.isel(station=(abs(obs.lat.values - np.median(obs.lat)) < 15))  # Islands are far off.
+    blocks = kmeans2(
+        np.stack([obs.lat, obs.lon], 1), min(16, obs.sizes["station"]), minit="++", seed=0
+    )[1]
     members, peer = np.full((32, *obs.shape), np.nan), np.full(obs.shape, np.nan)
     for fold in range(4):
         held = blocks % 4 == fold
@@ -81,12 +85,19 @@ def withheld():
     error = np.nanmean((members.mean(0) - obs.values) ** 2) ** 0.5
     spread = members.var(0, ddof=1)[obs.notnull().values].mean() ** 0.5
     print(f"{obs.sizes['station']} stations, {obs.sizes['time']} steps")
-    print(f"RMSE: xguard {error:.3f} (spread {spread:.3f}), PyKrige {np.nanmean((peer - obs.values) ** 2) ** 0.5:.3f}")
+    rival = np.nanmean((peer - obs.values) ** 2) ** 0.5
+    print(f"RMSE: xguard {error:.3f} (spread {spread:.3f}), PyKrige {rival:.3f}")
     errors = members - members.mean(0), obs.values - members.mean(0)
-    print("Spread and RMSE of the period's mean:", *(f"{np.mean(np.nanmean(e, -2) ** 2) ** 0.5:.3f}" for e in errors))
+    print(
+        "Spread and RMSE of the period's mean:",
+        *(f"{np.mean(np.nanmean(e, -2) ** 2) ** 0.5:.3f}" for e in errors),
+    )
 
     sides = {name: np.linspace(*np.quantile(obs[name], [0, 1]), 50) for name in ("lat", "lon")}
-    grid, flat = xr.Dataset(coords=sides), obs.reset_coords(drop=True).assign_coords(lat=obs.lat.variable, lon=obs.lon.variable)
+    grid, flat = (
+        xr.Dataset(coords=sides),
+        obs.reset_coords(drop=True).assign_coords(lat=obs.lat.variable, lon=obs.lon.variable),
+    )
     for name, call in {
         "xguard, 32 members": lambda: grid.guard.assimilate(flat, seed=0),
         "PyKrige, the mean": lambda: kriged(flat, grid.stack(cell=["lat", "lon"])),

@@ -217,6 +217,30 @@ def test_a_wrong_model_is_corrected_from_a_record(tmp_path):
         xguard.load(path)
 
 
+def test_a_network_learns_a_nonlinear_term_that_the_model_lacks(tmp_path):
+    def damped(state):
+        return state.assign(u=0.6 * state.u)
+
+    rng, values = np.random.default_rng(0), np.zeros((600, 16))
+    for t in range(1, len(values)):
+        values[t] = 0.6 * values[t - 1] + 0.5 * np.cos(2 * np.roll(values[t - 1], 1))
+        values[t] += 0.1 * rng.standard_normal(16) + rng.standard_normal() * (t % 50 == 0)
+    truth = xr.DataArray(values, {"time": range(600), "x": range(16)}, name="u").to_dataset()
+    dynamics, record = xguard.Dynamics(damped, periodic="x"), truth.isel(time=slice(550))
+    record.guard.fit(dynamics=dynamics, steps=300, seed=0).save(tmp_path / "hybrid")
+    models = (
+        record.guard.fit("gaussian", dynamics=dynamics),
+        xguard.load(tmp_path / "hybrid", dynamics=dynamics),
+    )
+    linear, learned = (
+        truth.guard.forecast(1, start=slice(551, 598), model=model, seed=0)
+        .guard.verify(truth)
+        .u_rmse
+        for model in models
+    )
+    assert learned < 0.12 < 0.8 * linear
+
+
 def test_an_ensemble_alone_gives_the_kalman_update():
     apart = np.subtract.outer(range(POINTS), range(POINTS))
     covariance = np.exp(-(apart**2) / 8) + 0.01 * np.eye(POINTS)

@@ -81,7 +81,7 @@ def test_batches_halve_when_memory_runs_out(calls, name, model, diffusion, monke
     def cramped(prior, history, *arguments):
         frame = draw(prior, history, *arguments)  # so that noise has been used up
         if len(history) > 3:
-            raise torch.OutOfMemoryError
+            torch.empty(2**60, dtype=torch.uint8)  # This fails as a CPU's allocator really does.
         sizes.append(len(history))
         return frame
 

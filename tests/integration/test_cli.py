@@ -152,3 +152,12 @@ def test_another_process_continues_a_result_of_the_default_model(files, monkeypa
     command = [sys.executable, "-m", "xguard", "forecast", today, "--lead", "1", "-o", tomorrow]
     subprocess.run(command, check=True)
     assert len({xr.load_dataset(path).xguard_model_hash for path in (today, tomorrow)}) == 1
+
+
+def test_stations_alone_are_written_and_scored(files, truth):
+    truth[["lat", "lon"]].to_netcdf("cells.nc")
+    run("assimilate cells.nc --obs obs.nc --seed 0 -o kriged.nc")
+    expected = truth[["lat", "lon"]].guard.assimilate("obs.nc", seed=0)
+    xr.testing.assert_allclose(xr.load_dataset("kriged.nc"), expected)
+    run("verify kriged.nc all.nc --thresholds 0degC -o scores.nc")
+    assert xr.load_dataset("scores.nc").air_threshold == 273.15

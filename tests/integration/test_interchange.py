@@ -10,7 +10,7 @@ from compliance_checker.base import BaseCheck
 from compliance_checker.suite import CheckSuite
 from systems import stations
 
-KINDS = ["forecast", "analysis", "hindcasts", "statistics", "scores"]
+KINDS = ["forecast", "analysis", "hindcasts", "statistics", "scores", "places", "kriged"]
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +32,12 @@ def results(clean, model):
         "forecast": forecast,
         "analysis": record.guard.assimilate(stations(clean.isel(time=slice(-31, -28))), **options),
         "hindcasts": clean.guard.forecast(3, start=clean.time[735:745:5], **options),
+        "places": forecast.guard.at(
+            {"station": ["a", "b"], "lat": clean.lat[1:3], "lon": clean.lon[1:3]}
+        ),
+        "kriged": clean[["lat", "lon"]].guard.assimilate(
+            stations(clean.isel(time=slice(9))), seed=0
+        ),
         "statistics": forecast.guard.stats(thresholds=270),
         "scores": forecast.guard.verify(clean, by="lead", thresholds=270),
     }

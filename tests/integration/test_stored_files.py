@@ -158,3 +158,15 @@ def test_a_version_4_model_of_a_forced_map_forecasts_as_it_did():
     options = {"model": STORED / "map-4.safetensors", "members": 2, "seed": 0}
     result = start.guard.forecast(2, forcing=forcing, **options)
     xr.testing.assert_allclose(result.u, expected.u, atol=1e-3)
+
+
+def test_a_version_5_model_of_a_mesh_forecasts_as_it_did():
+    start, expected = results("start", "forecast", version=5)
+    result = start.guard.forecast(2, model=STORED / "mesh-5.safetensors", members=2, seed=0)
+    xr.testing.assert_allclose(result.u, expected.u, atol=1e-4)
+
+
+def test_an_earlier_model_that_took_a_mesh_for_a_line_still_forecasts():
+    start, expected = results("start", "line", version=5)
+    result = start.guard.forecast(2, model=STORED / "mesh-as-line-4.safetensors", members=2, seed=0)
+    xr.testing.assert_allclose(result.u, expected.u, atol=1e-4)

@@ -58,7 +58,7 @@ def test_vecchia_draws_a_hole_about_as_exact_kriging_does():
 
     vecchia, values = Vecchia(points), field.where(~holes, 0)[:, None].repeat(1, 2000)
     noise = torch.randn(int(holes.sum()), 2000, generator=generator)
-    vecchia.fill(vecchia.of_holes(KERNEL, ~holes, holes), values, noise)
+    vecchia.fill(vecchia.of_holes(KERNEL.among(vecchia.points), ~holes, holes), values, noise)
     assert rms((values[holes].mean(1) - gain @ field[~holes].double()) / deviation) < 0.2
     assert rms(values[holes].std(1) / deviation - 1) < 0.06
 

@@ -115,8 +115,13 @@ def assimilate(
     reading: dict[str, Any] = {"match": match, "error": error, "good_flags": good_flags}
     reading["columns"] = columns
     if model is None and not restart and has_no_record(ds, observed=obs is not None):
-        others = {"start_error": start_error, "lag": lag, "operators": operators, "store": store}
-        others |= {"forcing": forcing, "method": method, "feedback": feedback or None}
+        others: dict[str, Any] = {"start_error": start_error, "lag": lag, "operators": operators}
+        others |= {
+            "store": store,
+            "forcing": forcing,
+            "method": method,
+            "feedback": feedback or None,
+        }
         others["bias"] = None if isinstance(bias, str) and bias == "station" else bias
         if stray := [name for name, value in others.items() if value is not None]:
             raise ValueError(f"{stray[0]}= needs a gridded record or a model=. Leave it out.")

@@ -62,9 +62,7 @@ def at(
     wanted = Places.of(open_places(places, columns), () if grid.mesh else grid.dims)
     index = locate(wanted.table, grid).round(6)
     if bias is not None and not scored.member:
-        raise ValueError(
-            "bias= draws an error for each member, and the data have none. Leave it out."
-        )
+        raise ValueError("bias= draws an error for each member, and there are none. Leave it out.")
     if isinstance(bias, str) and bias == "station":
         raise ValueError("at() learns no bias. Give bias=record.guard.learn_bias(stations).")
     powers = (
@@ -98,7 +96,7 @@ def at(
                 field = _with_errors(field, errors, bounds, scored, member)
                 lines[str(name)] = (
                     f"bias and error from the table at {errors.listed.sum():,} places, and from "
-                    f"height and neighbours at {(~errors.listed & np.isfinite(index[:, 0])).sum():,}"
+                    f"height and neighbours at {(~errors.listed & ~empty).sum():,}"
                 )
         if "time" in wanted.table:
             field, missed = _along_track(field, wanted, scored, name)
@@ -111,7 +109,7 @@ def at(
         )
 
     if "time" in wanted.table:
-        result = result.drop_dims(scored.dim)
+        result = result.drop_dims([scored.dim], errors="ignore")
     result = result.assign_coords(wanted.labels.coords).assign(fields)
     result.attrs = ds.attrs | {PROVENANCE_PREFIX + "places_without_a_value": int(empty.sum())}
     result.attrs |= {"featureType": wanted.feature} if wanted.feature else {}

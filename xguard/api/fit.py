@@ -3,6 +3,7 @@
 import datetime as dt
 import math
 import os
+import time
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import xarray as xr
 from torch import nn
 
 from xguard.api.inputs import open_record, untrained_model
-from xguard.api.own_model import hybrid_model
+from xguard.api.own_model import hybrid_prior
 from xguard.arguments import chosen_seed, instance_of, one_of, positive_number, refuse, whole_number
 from xguard.dynamics import Dynamics
 from xguard.execution.allocator import reusing_memory
@@ -25,7 +26,7 @@ from xguard.nn.network import USUAL_WINDOW, Architecture
 from xguard.priors.base import PRIORS
 from xguard.priors.interpolant import Interpolant
 from xguard.summary import announce
-from xguard.training.pipeline import fit_learned
+from xguard.training.pipeline import fit_error_network, fit_learned
 from xguard.training.record import Bounds
 from xguard.training.settings import Budget, TrainingPlan, autoencoder_of, shares_of, step_budget
 from xguard.training.stages import checkpoint_identity
@@ -80,8 +81,8 @@ def fit(
         interpolant: The coefficients α, β and σ, for that kind.
         latent: Model the codes of an autoencoder. True or an `xguard.Latent` trains one. Or give a
             torch module with encode() and decode() for `(batch, fields, *space)`, in their units.
-        dynamics: Your own forecast model, for kind="gaussian". The prior's mean is then its step
-            plus a correction, and its noise is what the correction leaves.
+        dynamics: Your own forecast model. The prior's mean is then its step plus a correction,
+            which is linear for kind="gaussian", and its noise is what the correction leaves.
         seed: Sets the first weights and the order of the data. None draws one and records it.
         checkpoint: A file that receives the state of training every half minute. If it exists,
             training resumes from it, and the budget includes what was spent before.
@@ -90,7 +91,8 @@ def fit(
     one_of("kind", kind, [name for name in PRIORS if name not in ("latent", "hybrid")])
     if dynamics is not None:
         others = {"forcing": forcing, "symmetries": symmetries, "latent": latent, "lag": lag != 1}
-        return _corrected(ds, kind, dynamics, periodic, bounds, history, others)
+        _require_correctable(ds, kind, dynamics, others | {"history": history not in (None, 1)})
+        periodic, history = periodic or dynamics.periodic, 1
     if interpolant is not None and not (
         kind == "interpolant" and isinstance(interpolant, Interpolant)
     ):
@@ -109,7 +111,14 @@ def fit(
     mirrors = mirrors_of(symmetries, record.gridded)
     autoencoder = autoencoder_of(latent, record, mirrored=bool(mirrors))
     most_steps, own_steps = step_budget(steps, shares_of(kind, autoencoder))
-    if not PRIORS[kind].networks and autoencoder is None:
+    began = time.monotonic()
+    if dynamics is not None:
+        dynamics.require_kind_of_time(record.gridded)
+        base = untrained_model(record, layout, "gaussian", 1)
+        hybrid, cases = hybrid_prior(record, layout, base, dynamics)
+        if not PRIORS[kind].networks:
+            return Model(hybrid, base.signature, {})
+    elif not PRIORS[kind].networks and autoencoder is None:
         return untrained_model(record, layout, kind, order)
 
     path = None if checkpoint is None else Path(checkpoint).expanduser()
@@ -136,34 +145,27 @@ def fit(
         device=chosen,
         checkpoint=path,
         transport=earlier.get("transport", True),
+        began=began,
     )
     with training_bar() as progress, reusing_memory(), precision(plan.device):
-        prior, training = fit_learned(record, layout, plan, progress)
+        if dynamics is None:
+            prior, training = fit_learned(record, layout, plan, progress)
+        else:
+            prior, training = fit_error_network(hybrid, cases, layout, plan, progress)
     model = Model(prior, record.signature(), training)
     stopped = {"interrupted": "this is the best model so far"} if training["interrupted"] else {}
     announce(repr(model), stopped)
     return model
 
 
-def _corrected(
-    ds: xr.Dataset | xr.DataArray,
-    kind: str,
-    dynamics: Dynamics,
-    periodic: Hashable | Sequence[Hashable],
-    bounds: Bounds | None,
-    history: int | None,
-    others: Mapping[str, Any],
-) -> Model:
+def _require_correctable(
+    ds: xr.Dataset | xr.DataArray, kind: str, dynamics: Dynamics, others: Mapping[str, Any]
+) -> None:
     instance_of("dynamics", dynamics, Dynamics)
-    if kind != "gaussian":
-        refuse("kind", kind, "kind='gaussian' with dynamics=, whose correction is linear")
-    if given := [
-        name for name, value in {**others, "history": history not in (None, 1)}.items() if value
-    ]:
+    if kind not in ("gaussian", "diffusion"):
+        refuse("kind", kind, "'diffusion' or 'gaussian' with dynamics=")
+    if given := [name for name, value in others.items() if value]:
         raise ValueError(
             f"dynamics= takes no {given[0]}=. Your model's step has all that it needs."
         )
-    record, layout = open_record(ds, periodic or dynamics.periodic, (), bounds, 1)
-    dynamics.require_kind_of_time(record.gridded)
     Gridded(ds, step=dynamics.step_length)  # This refuses a record that has another step.
-    return hybrid_model(record, layout, untrained_model(record, layout, kind, 1), dynamics)

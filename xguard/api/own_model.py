@@ -43,8 +43,9 @@ from xguard.priors.external import (
     scaling_of,
     unknown_noise,
 )
+from xguard.priors.frames import Frames
 from xguard.priors.gaussian import FEWEST_FRAMES, GaussianPrior, Layout
-from xguard.priors.hybrid import fit_hybrid
+from xguard.priors.hybrid import HybridPrior, fit_hybrid
 from xguard.training.data import complete_anomalies
 from xguard.training.record import GriddedRecord
 
@@ -159,8 +160,10 @@ def ensemble_model(gridded: Gridded, steps: np.ndarray) -> Model:
     return Model(prior, signature, {})
 
 
-def hybrid_model(record: GriddedRecord, layout: Layout, base: Model, dynamics: Dynamics) -> Model:
-    """Run `dynamics` from the frames of the `record`, and learn what it gets wrong."""
+def hybrid_prior(
+    record: GriddedRecord, layout: Layout, base: Model, dynamics: Dynamics
+) -> tuple[HybridPrior, Frames]:
+    """Run `dynamics` from the frames of the `record`, and regress its errors. See `fit_hybrid`."""
     gridded, prior = record.gridded, base.prior
     assert isinstance(prior, GaussianPrior)
     frames = complete_anomalies(record, prior)
@@ -176,7 +179,7 @@ def hybrid_model(record: GriddedRecord, layout: Layout, base: Model, dynamics: D
         before = prior.climatology.decode(frames.values[ends[own] - 1], frames.phase[ends[own] - 1])
         later = stepper.advanced(before.numpy(), step, case, rows[own])
         stepped[own] = prior.climatology.encode(torch.tensor(later), frames.phase[ends[own]])
-    return Model(fit_hybrid(prior, dynamics, frames, stepped, layout), base.signature, {})
+    return fit_hybrid(prior, dynamics, frames, stepped, layout)
 
 
 def _frames(gridded: Gridded, steps: np.ndarray) -> Tensor:

@@ -41,7 +41,7 @@ FAR = 30.0  # No value lies this many robust standard deviations from the median
 
 
 def has_no_record(ds: xr.Dataset | xr.DataArray, *, observed: bool) -> bool:
-    """Return whether `ds` is only places, or else a single image that comes with no observations."""
+    """Return whether `ds` is only places, or else one image that comes with no observations."""
     ds = as_dataset(ds)
     if set(MEMBER_DIMS) & set(ds.dims):
         return False

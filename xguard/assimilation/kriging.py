@@ -272,6 +272,21 @@ def _serial_shares(series: Tensor, steps: Tensor) -> Tensor:
     return (shares / shares.sum()).nan_to_num(0.25).float()
 
 
+def _innovation_form(shares: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+    """Return ρ and g (steps, terms), such that the sum of x ← ρ x + g e has the serial correlation.
+
+    That is the sum of autoregressions with these `shares` of the variance. A Kalman filter that
+    observes the sum gives g, so that one normal number e serves all terms.
+    """
+    rho = serial_correlations(steps.diff(prepend=steps[:1] - 2**20)).T
+    gains, covariance = torch.empty_like(rho), shares.double().diag()
+    for gain, own in zip(gains, rho, strict=True):
+        covariance = own[:, None] * covariance * own + (shares * (1 - own**2)).diag()
+        gain.copy_(covariance.sum(1) / covariance.sum().sqrt())
+        covariance = covariance - gain[:, None] * gain
+    return rho.float(), gains.float()
+
+
 class Simulation:
     """Members of the field at the `wanted` sites and the ascending `steps`, a block at a time.
 
@@ -301,6 +316,7 @@ class Simulation:
             self.anomalies = self._at_the_places(network, once)
             self.kriging = Conditional(network.kernel, network.places, wanted)
             self.scale = ErrorScale(network, wanted)
+            self.innovation_form = _innovation_form(self.scale.shares, steps)
         else:
             everywhere = wanted[torch.arange(len(wanted)).repeat_interleave(len(steps))]
             everywhere = everywhere.having(steps=steps.repeat(len(wanted)))
@@ -338,21 +354,16 @@ class Simulation:
         """
         anomalies = self.anomalies[..., rows]
         if self.kriging:
-            scale, series = self.scale(self.steps[rows]), []
-            for row in range(len(self.steps))[rows]:
-                errors = self._advanced(errors, row, len(scale))
-                series.append(errors.sum(1))
-            anomalies = self.kriging(
-                anomalies, torch.stack(series, 2).transpose(0, 1) * scale[:, None]
+            scale, members = self.scale(self.steps[rows]), len(self.noise.members)
+            series = torch.empty(scale.shape[1], members, len(scale))
+            errors = (
+                torch.zeros(len(PERSISTENCES), *series.shape[1:])
+                if errors is None
+                else errors.clone()
             )
+            for row, own in zip(range(len(self.steps))[rows], series, strict=True):
+                rho, gain = (part[row, :, None, None] for part in self.innovation_form)
+                fresh = self._normal(self.keys[row], Purpose.KRIGING)(len(scale))
+                torch.sum(errors.mul_(rho).addcmul_(gain, fresh), 0, out=own)
+            anomalies = self.kriging(anomalies, series.mul_(scale.T[:, None]).permute(2, 1, 0))
         return (anomalies + self.climate @ self.design[rows].T).permute(1, 2, 0), errors
-
-    def _advanced(self, errors: Tensor | None, row: int, count: int) -> Tensor:
-        """Step a sum of first-order autoregressions, (members, terms, count)."""
-        shares = self.scale.shares if len(self.steps) > 1 else torch.ones(1)
-        normal = self._normal(self.keys[row], Purpose.KRIGING)
-        fresh = normal(len(shares) * count).unflatten(1, (-1, count)) * shares.sqrt()[:, None]
-        if errors is None:
-            return fresh
-        rho = serial_correlations(self.steps[row] - self.steps[row - 1]).float()[:, None]
-        return fresh.mul_((1 - rho**2).sqrt()).addcmul_(errors, rho)

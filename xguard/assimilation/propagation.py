@@ -161,8 +161,10 @@ class MemberExecutor:
             size = int(min(size, self.most))
             try:
                 return attempt(size)
-            except torch.OutOfMemoryError:
-                if size == 1:
+            except (RuntimeError, MemoryError) as error:
+                # On a CPU, torch's allocator raises a plain RuntimeError.
+                lacking = isinstance(error, torch.OutOfMemoryError | MemoryError)
+                if size == 1 or not (lacking or "DefaultCPUAllocator" in str(error)):
                     raise
                 self.most = size // 2
 

@@ -58,7 +58,7 @@ class Gridded:
         forcing = signature.forcing if signature else forcing
         self.ds = as_dataset(data).drop_vars(forcing, errors="ignore")
         like = signature.grid if signature else like
-        self.axes = find_axes(self.ds, like and like.mesh is not None)
+        self.axes = find_axes(self.ds, like.mesh is not None if like else None)
         wanted = signature.parameters if signature else parameters
         self.parameters = [name for name in self.ds.data_vars if name in wanted]
         self.axes = self.axes.with_variables(self.parameters)

@@ -54,7 +54,7 @@ class Mesh:
         return self.tree.query(points, range(first, last))[1]
 
     def adjacent(self) -> np.ndarray:
-        """Return each cell's neighbour at (north, east) offsets of -1, 0 and 1, as (3, 3, cells)."""
+        """Return the neighbours at north and east offsets of -1, 0 and 1, as (3, 3, cells)."""
         offsets = np.array(list(product((-1, 0, 1), repeat=2)))
         moves = np.moveaxis(offsets @ tangents(self.points), 1, 0) * self.spacings[:, None]
         return self.tree.query(self.points + moves)[1].reshape(3, 3, -1)

@@ -71,6 +71,7 @@ def _step(field: xr.DataArray, threshold: str) -> float:
         if not isinstance(clock, CalendarClock):
             return clock.step
     raise ValueError(
-        f"Of the threshold {threshold!r} and {field.name!r} in {field.attrs['units']}, one is a rate "
-        "and one an amount, and the data show no fixed time step. Give it in the same kind of units."
+        f"Of the threshold {threshold!r} and {field.name!r} in {field.attrs['units']}, one is a "
+        "rate and one an amount, and the data show no fixed time step. Give both as rates, or both "
+        "as amounts."
     )

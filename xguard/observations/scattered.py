@@ -83,7 +83,7 @@ class Targets:
         return cls(places, axes, list(fields), features, scaling, inside)
 
     def features_at(self, table: xr.Dataset) -> np.ndarray:
-        """Return the features of reports. A covariate that they lack is that of the nearest cell."""
+        """Return the reports' features. A covariate that they lack is the nearest cell's."""
         points = points_of(table, self.axes)
         given = [table[n].values if n in table else np.nan * points[:, 0] for n in self.names]
         covariates = (np.column_stack([points[:, :0], *given]) - self.scaling[0]) / self.scaling[1]
@@ -135,8 +135,8 @@ def read_scattered(
     shared = [dim for dim in shared if static[dim].dtype.kind in "fiu"]
     if not shared and not all("lat" in part and "lon" in part for part in parts):
         raise ValueError(
-            f"The observations have no position: they need 'lat' and 'lon', or {listed(static.dims)}"
-            ". Name those in columns=, or pass a list of the stations' places too."
+            "The observations have no position: they need 'lat' and 'lon', or "
+            f"{listed(static.dims)}. Name those in columns=, or pass a list of the stations too."
         )
     places = Places.of(static, shared)
     heights = all(ground_height(part) for part in parts)
@@ -200,12 +200,12 @@ def _reports(
     vertical = vertical_variable(part, besides=name)
     placed = {dim for other in ("time", *targets.axes) for dim in added[str(other)].dims}
     extra = [dim for dim in part[name].dims if dim not in placed and part.sizes[dim] > 1]
-    if vertical and vertical != (ground or [None])[0] and part[vertical].std() > 0:
+    if vertical and vertical != (ground or [None])[0] and np.nanstd(part[vertical].values) > 0:
         extra.append(vertical)
     if extra:
         raise ValueError(
-            f"The observed {name!r} also varies along {listed(extra)}, and without a gridded record "
-            "only a surface is analysed. Select one level."
+            f"The observed {name!r} also varies along {listed(extra)}, and without a gridded "
+            "record only a surface is analysed. Select one level."
         )
     coords = xr.Coordinates(added, indexes={})
     return flatten(xr.Dataset({name: part.variables[name]}, coords))

@@ -1,4 +1,4 @@
-"""The user's forecast model, plus a linear correction that is learned from a record."""
+"""The user's forecast model, plus a correction that is learned from a record."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -6,6 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from xguard.nn.denoisers import StateNetwork
+from xguard.nn.network import Architecture
+from xguard.nn.spectral import SpectralTruncation
 from xguard.priors.autoregression import Autoregression, fit_stencil
 from xguard.priors.base import PRIORS, NoiseBelief
 from xguard.priors.climatology import Climatology, fit_climatology
@@ -13,16 +16,39 @@ from xguard.priors.covariance import Covariance, Normal
 from xguard.priors.external import NEVER_FORGETS, Stepping, UserCode
 from xguard.priors.frames import Frames
 from xguard.priors.gaussian import GaussianPrior, Layout
+from xguard.priors.learned import position_maps
 from xguard.priors.storage import Header, section
 from xguard.priors.tapering import fit_covariance
 
 
+class ErrorNetwork(nn.Module):
+    """Predicts a step's error from `both` (batch, 2, state): the state, and the step from it.
+
+    `change` and `error` (state,) are the typical sizes of that step and of its error.
+    """
+
+    def __init__(self, base: GaussianPrior, architecture: Architecture) -> None:
+        super().__init__()
+        shape, self.architecture = base.geometry.shape, architecture
+        sizes: dict[str, Any] = {"inputs": 2, "outputs": 1, "conditions": 0}
+        surroundings = position_maps(base), base.climatology.season
+        self.layers = StateNetwork(
+            base.geometry, SpectralTruncation(shape, shape), *surroundings, architecture, **sizes
+        )
+        self.change: Tensor = nn.Buffer(torch.ones(base.geometry.size))
+        self.error: Tensor = nn.Buffer(torch.ones(base.geometry.size))
+
+    def forward(self, both: Tensor, phase: Tensor) -> Tensor:
+        inputs = torch.cat([both[:, :1], both.diff(dim=1) / self.change], 1)
+        return self.error * self.layers(inputs, phase)[:, 0]
+
+
 @PRIORS.register("hybrid")
 class HybridPrior(Stepping):
-    """z_t = s + b(t) + Φ (z_{t-1}, s) + q, where s is the user's step from z_{t-1}.
+    """z_t = s + b(t) + Φ (z_{t-1}, s) + N(z_{t-1}, s) + q, where s is the user's step from z_{t-1}.
 
-    The `bias` b follows the cycles, and the `correction` Φ is a stencil. The Gaussian `base` of the
-    record gives the climate, and a start where there is none.
+    The `bias` b follows the cycles, and the `correction` Φ is a stencil. Any `network` N learns
+    what those leave. The Gaussian `base` gives the climate, and a start where there is none.
     """
 
     kind = "hybrid"
@@ -40,6 +66,7 @@ class HybridPrior(Stepping):
         super().__init__()
         self.base, self.dynamics, self.bias = base, dynamics, bias
         self.correction, self.covariance = correction, covariance
+        self.network: ErrorNetwork | None = None
 
     def __getattr__(self, name: str) -> Tensor | nn.Module:
         # The base owns these; registering them here too would save them twice.
@@ -48,7 +75,8 @@ class HybridPrior(Stepping):
         return super().__getattr__(name)
 
     def header(self) -> Header:
-        return self.base.header() | {"kind": self.kind}
+        design = {"architecture": self.network.architecture.header()} if self.network else {}
+        return self.base.header() | {"kind": self.kind} | design
 
     @classmethod
     def restore(cls, header: Header, tensors: Mapping[str, Tensor], code: Any = None) -> Self:
@@ -58,13 +86,17 @@ class HybridPrior(Stepping):
                 "Open it with xguard.load(path, dynamics=model), as given to fit()."
             )
         base = GaussianPrior.restore(header, section(tensors, "base"))
-        return cls(
+        prior = cls(
             base,
             code,
             Climatology(tensors["bias.cycle"], tensors["bias.deviation"]),
             Autoregression.restore(base.geometry, section(tensors, "correction")),
             Covariance.restore(section(tensors, "covariance")),
         )
+        if "architecture" in header:
+            prior.network = ErrorNetwork(base, Architecture(**header["architecture"]))
+            prior.network.load_state_dict(section(tensors, "network"))
+        return prior
 
     def facts(self) -> dict[str, str]:
         left = self.covariance.variance().sum() / self.base.covariance.variance().sum()
@@ -75,7 +107,8 @@ class HybridPrior(Stepping):
     def mean(self, history: Tensor, phase: Tensor) -> Tensor:
         stepped = self.stepped(history, phase)
         both = torch.stack([history[:, -1], stepped], 1)
-        return stepped + self.bias.mean(phase).float() + self.correction(both)
+        linear = stepped + self.bias.mean(phase).float() + self.correction(both)
+        return linear + self.network(both, phase) if self.network else linear
 
     def start(self, phase: Tensor, normal: Normal, last: Tensor | None = None) -> Tensor:
         return self.base.start(phase, normal, last)
@@ -83,10 +116,11 @@ class HybridPrior(Stepping):
 
 def fit_hybrid(
     base: GaussianPrior, dynamics: UserCode, frames: Frames, stepped: Tensor, layout: Layout
-) -> HybridPrior:
+) -> tuple[HybridPrior, Frames]:
     """Regress the errors of `stepped`, which holds a forecast for each of `frames.ends(2)`.
 
-    All are complete anomalies.
+    All are complete anomalies. Beside the prior come its cases, each a run of three frames: the
+    state, the user's step from it, and the error that is left.
     """
     ends, geometry = frames.ends(2), base.geometry
     errors = frames.where(torch.isin(torch.arange(len(frames)), ends))
@@ -103,6 +137,7 @@ def fit_hybrid(
     )
     correction, ratio = fit_stencil(cases, geometry, 2, base.homogeneous, stable=False)
     ratio = (ratio.clamp_min(1).sqrt() * climate.held_out_ratio).float()
-    residuals = correction.residuals(cases) * ratio.repeat_interleave(geometry.cells)
+    cases.values[2::3] = correction.residuals(cases)
+    residuals = cases.values[2::3] * ratio.repeat_interleave(geometry.cells)
     covariance = fit_covariance(residuals, errors.fold, geometry, stationary=base.homogeneous)
-    return HybridPrior(base, dynamics, climate.climatology, correction, covariance)
+    return HybridPrior(base, dynamics, climate.climatology, correction, covariance), cases

@@ -213,7 +213,7 @@ class LearnedPrior(BuiltOnGaussian):
         return StateNetwork(
             self.geometry,
             self.truncation,
-            _position(self.base) if placed else torch.empty(0, *self.geometry.shape),
+            position_maps(self.base) if placed else torch.empty(0, *self.geometry.shape),
             self.climatology.season if placed else _no_season,
             self.architecture,
             inputs=inputs,
@@ -347,7 +347,7 @@ def normal_like(like: Tensor, rng: np.random.Generator, shape: Sequence[int]) ->
     return torch.from_numpy(rng.standard_normal(tuple(shape), dtype=np.float32)).to(like)
 
 
-def _position(base: GaussianPrior) -> Tensor:
+def position_maps(base: GaussianPrior) -> Tensor:
     """Return the maps that tell a network where it is: coordinates, climate, and the domain."""
     geometry, climate = base.geometry, base.climatology
     if base.homogeneous:

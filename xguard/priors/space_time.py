@@ -27,7 +27,8 @@ from xguard.priors.multiscale import (
 )
 
 PERSISTENCES = (0.0, 0.5, 0.85, 0.97)  # These are correlations one step apart.
-SAMPLES, MOST_SAMPLED = 192, 2**16
+SAMPLES, MOST_SAMPLED = 192, 2**14
+FEWER = 3  # Samples from different frames are independent, so a third as many say as much.
 SAME_PLACE = 1e-3  # Places are one if they are nearer than this share of the finest length.
 MOST_OCTAVES = 16
 PROBE = 0.15  # The likelihood of an anisotropy is probed this far either side.
@@ -205,7 +206,10 @@ def fit_in_space(sites: Sites, fields: Tensor) -> SpaceTime:
     generator, seen = torch.Generator().manual_seed(0), fields.isfinite()
     frames = seen.any(1).nonzero()[:, 0]
     # More samples than this would only repeat the values.
-    count = min(SAMPLES, len(frames) * (1 if len(sites) <= SAMPLE else 4 * len(sites) // SAMPLE))
+    count = min(
+        SAMPLES // min(FEWER, len(frames)),
+        len(frames) * (1 if len(sites) <= SAMPLE else 4 * len(sites) // SAMPLE),
+    )
     frames = frames[torch.linspace(0, len(frames) - 1, count).round().long()]
     points = (sites.points - sites.points[0]).float()
     cells = torch.stack([round_one_cell(points, seen[i], SAMPLE, generator) for i in frames])
@@ -221,7 +225,9 @@ def fit_in_space_and_time(sites: Sites, values: Tensor) -> SpaceTime:
     kernel, spacing = _unfitted(sites.points[:: 1 + len(sites) // 2**18].unique(dim=0))
     kernel, samples = replace(kernel, speed=spacing), []
     points, size = kernel.positions(sites).float(), min(len(sites), MOST_SAMPLED)
-    for first in torch.randint(len(sites) - size + 1, (SAMPLES,), generator=generator).tolist():
+    for first in torch.randint(
+        len(sites) - size + 1, (SAMPLES // FEWER,), generator=generator
+    ).tolist():
         own = points[first : first + size]
         samples.append(first + round_one_cell(own, torch.ones(size).bool(), SAMPLE, generator))
     rows = torch.stack(samples)

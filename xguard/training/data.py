@@ -170,6 +170,18 @@ def evenly_spaced(ends: Tensor, most: int) -> Tensor:
     return ends[torch.linspace(0, len(ends) - 1, min(most, len(ends))).round().long()]
 
 
+class HeldRecord:
+    """A record whose `frames` are all in memory."""
+
+    def __init__(self, frames: Frames) -> None:
+        _, block, counts = frames.block.unique(return_inverse=True, return_counts=True)
+        self.frames, self.block_lengths = frames.replacing(block=block), counts.tolist()
+        self.state_size = frames.values.shape[1]
+
+    def read(self, blocks: Sequence[int]) -> Frames:
+        return self.frames.where(torch.isin(self.frames.block, torch.tensor(blocks)))
+
+
 class EncodedRecord:
     """The record of `data` as the codes of an autoencoder."""
 

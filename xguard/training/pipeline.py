@@ -13,13 +13,16 @@ from xguard.nn.autoencoder import Autoencoder, Codec, Latent
 from xguard.nn.spectral import sufficient_shape
 from xguard.priors import storage
 from xguard.priors.base import PRIORS, Prior
+from xguard.priors.climatology import Climatology
 from xguard.priors.frames import Frames, Record, affordable, remaining
 from xguard.priors.gaussian import GaussianPrior, Layout, fit_gaussian
+from xguard.priors.hybrid import ErrorNetwork, HybridPrior
 from xguard.priors.latent import LatentPrior, UserCodec
 from xguard.priors.learned import LearnedPrior, Objective
+from xguard.priors.tapering import fit_covariance
 from xguard.priors.transport_step import TransportStep
 from xguard.training import calibration
-from xguard.training.data import EncodedRecord, TrainingData, evenly_spaced
+from xguard.training.data import EncodedRecord, HeldRecord, TrainingData, evenly_spaced
 from xguard.training.losses import SquaredErrors, reconstruction_error
 from xguard.training.scored_rollouts import ScoredRollouts, hold_out_wet_and_dry, regime_of
 from xguard.training.settings import TrainingPlan
@@ -55,6 +58,50 @@ def fit_learned(
     data = _training_data(record, base, plan)
     with stages.interruptible():
         prior = _latent(base, data, layout, stages) if plan.latent else _trained(base, data, stages)
+    report = {"seed": plan.seed, "interrupted": stages.interrupted, "stages": stages.report}
+    return prior.cpu().requires_grad_(False), report
+
+
+@torch.no_grad()
+def fit_error_network(
+    prior: HybridPrior, cases: Frames, layout: Layout, plan: TrainingPlan, progress: Progress
+) -> tuple[Prior, dict[str, Any]]:
+    """Train a network on what the linear correction of the user's model leaves in its `cases`."""
+    stages, geometry = Stages(plan, _identity(cases, layout, plan), progress), prior.geometry
+    stages.shares = {"mean": 1.0}
+    # The cases are anomalies already, so the data are given a climate that leaves them alone.
+    plain = GaussianPrior.on_base(prior.base)
+    ones = torch.ones(1, geometry.size).double()
+    plain.climatology = Climatology(0 * ones[None], ones)
+    data = _training_data(HeldRecord(cases), plain, plan)
+    with _seeded(plan.seed):
+        network = ErrorNetwork(prior.base, plan.architecture)
+    runs = cases.values.unflatten(0, (-1, 3))
+
+    def size(values: torch.Tensor) -> torch.Tensor:
+        squares = values.square().mean(0).view(geometry.active.shape)
+        mean = squares.sum(1, keepdim=True) / geometry.active.sum(1, keepdim=True).clamp_min(1)
+        return mean.sqrt().clamp_min(1e-12).expand_as(squares).flatten()
+
+    network.change, network.error = size(runs[:, 1] - runs[:, 0]), size(runs[:, 2])
+
+    def errors(windows: torch.Tensor, phase: torch.Tensor, _: object = None) -> torch.Tensor:
+        return ((windows[:, 2] - network(windows[:, :2], phase)) / network.error)[:, None]
+
+    with stages.interruptible():
+        stages.train_objective("mean", Objective(network.to(plan.device), errors, 3), data)
+    if stages.report["mean"]["relative_error"] < 1:
+        left, held = (
+            torch.cat(
+                [errors(*batch)[:, 0] * network.error for batch in data.sweep(own, 3, len(own))]
+            ).cpu()
+            for own in (data.training(), data.held_out)
+        )
+        fold, widened = data.training().fold[2::3], left * (size(held) / size(left)).clamp_min(1)
+        prior.covariance = fit_covariance(
+            widened, fold, geometry, stationary=prior.base.homogeneous
+        )
+        prior.network = network
     report = {"seed": plan.seed, "interrupted": stages.interrupted, "stages": stages.report}
     return prior.cpu().requires_grad_(False), report
 

@@ -19,8 +19,8 @@ def spatial_folds(
     if not any(find(whole, "time") in own.coords for own in whole.data_vars.values() if own.ndim):
         # With no record, a field of zeros shows which dimensions are the grid's.
         whole = whole.drop_dims("time", errors="ignore")
-        sizes = {"time": 1, **Places.of(whole, list(whole.indexes)).sizes}
-        whole["zeros"] = tuple(sizes), np.broadcast_to(0.0, tuple(sizes.values()))
+        shape = {"time": 1, **Places.of(whole, list(whole.indexes)).sizes}
+        whole["zeros"] = tuple(shape), np.broadcast_to(0.0, tuple(shape.values()))
     grid = place_grid(whole, find_axes(whole)).grid
     index = locate(table, grid)
     placed, fold = np.isfinite(index).all(1), np.full(len(index), -1)
