@@ -35,9 +35,9 @@ def conjugate_gradients(
         image = product(direction)
         length = torch.where(unfinished, size / dot(direction, image), 0)
         solution, residual = solution + length * direction, residual - length * image
-        schedule = precondition(residual)
-        previous, size = size, dot(residual, schedule)
-        direction = schedule + torch.where(unfinished, size / previous, 0) * direction
+        preconditioned = precondition(residual)
+        previous, size = size, dot(residual, preconditioned)
+        direction = preconditioned + torch.where(unfinished, size / previous, 0) * direction
     if not steps and bool((size > 0.03**2 * first_size).any()):
         raise FloatingPointError(
             f"The update from {target.shape[1]} observations of one frame did not converge. They "

@@ -122,7 +122,7 @@ methods = {
 }
 rows = {name: [analysis(method, f) for f in fractions] for name, method in methods.items()}
 rows["Interpolation"] = [interpolation(f) for f in fractions]
-table("ProjectedCovariance", [f"{100 * f:g}%" for f in fractions], rows)
+table("Observed", [f"{100 * f:g}%" for f in fractions], rows)
 draw(axes[0], {name: (fractions, y) for name, y in rows.items()}, "fraction observed", "log")
 
 horizons = (1, 3, 5, 7, 8)

@@ -24,7 +24,7 @@ GRIDS = {
     r"Nothing in the record changes": lambda ds: ds * 0,
     r"no value.*all NaN": lambda ds: ds.where(False),
     r"'lon' holds one place twice": lambda ds: ds.assign_coords(lon=np.arange(8) // 2),
-    r"pass stations as observations": stations,
+    r"pass stations as observations": lambda ds: stations(ds).drop_vars(["lat", "lon"]),
 }
 
 

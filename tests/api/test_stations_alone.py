@@ -195,5 +195,11 @@ def test_refusals_name_the_remedy(stations):
         places.guard.assimilate(used.isel(station=slice(3)))
     with pytest.raises(ValueError, match="lag= needs a gridded record"):
         places.guard.assimilate(used, lag=0)
+    field = xr.Dataset({"tas": (("lat", "lon"), np.eye(3))}, {"lat": [1, 3, 5], "lon": [1, 3, 5]})
+    for obs in (used, used.assign(psl=used.tas)):
+        with pytest.raises(ValueError, match="rename it"):
+            field.guard.assimilate(obs)
+    with pytest.raises(ValueError, match="No time axis"):
+        field.expand_dims(day=20).guard.assimilate(used)
     with pytest.raises(ValueError, match="Select one level"):
         places.guard.assimilate(used.expand_dims(depth=[0.0, 5]))

@@ -159,5 +159,5 @@ def test_stations_alone_are_written_and_scored(files, truth):
     run("assimilate cells.nc --obs obs.nc --seed 0 -o kriged.nc")
     expected = truth[["lat", "lon"]].guard.assimilate("obs.nc", seed=0)
     xr.testing.assert_allclose(xr.load_dataset("kriged.nc"), expected)
-    run("verify kriged.nc all.nc --thresholds 0degC -o scores.nc")
-    assert xr.load_dataset("scores.nc").air_threshold == 273.15
+    run("verify kriged.nc obs.nc --thresholds 273.15K -o scores.nc")
+    assert xr.load_dataset("scores.nc").tas_threshold == 0

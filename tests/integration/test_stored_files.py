@@ -170,3 +170,10 @@ def test_an_earlier_model_that_took_a_mesh_for_a_line_still_forecasts():
     start, expected = results("start", "line", version=5)
     result = start.guard.forecast(2, model=STORED / "mesh-as-line-4.safetensors", members=2, seed=0)
     xr.testing.assert_allclose(result.u, expected.u, atol=1e-4)
+
+
+def test_a_version_5_network_that_corrects_a_users_model_forecasts_as_it_did():
+    start, expected = results("hybrid_start", "hybrid", version=5)
+    model = xguard.load(STORED / "hybrid-5.safetensors", dynamics=xguard.Dynamics(damped))
+    result = start.guard.forecast(2, model=model, members=2, seed=0)
+    xr.testing.assert_allclose(result.u, expected.u, atol=1e-3)

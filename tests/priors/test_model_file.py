@@ -79,7 +79,7 @@ def test_other_files_are_refused_and_never_unpickled(tmp_path):
 def test_a_newer_format_asks_for_an_upgrade(saved):
     with safetensors.safe_open(saved, "pt") as file:
         envelope = json.loads(file.metadata()["xguard"])
-    assert envelope["version"] == 4
+    assert envelope["version"] == 5
     safetensors.torch.save_file({}, saved, {"xguard": json.dumps(envelope | {"version": 99})})
     with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         xguard.load(saved)

@@ -14,7 +14,7 @@ from dask.utils import format_bytes
 
 from xguard.api.period import Period
 from xguard.arguments import chosen_seed, listed, refuse, whole_number
-from xguard.assimilation.kriging import FEWEST_PLACES, Network, Scattered, Simulation
+from xguard.assimilation.kriging import FEWEST_PLACES, ObservingNetwork, Scattered, Simulation
 from xguard.assimilation.noise import Noise, stream_key
 from xguard.execution.options import DEFAULT_MEMBERS, Chunks, memory_limit
 from xguard.grid.axes import MEMBER_DIMS, NAMES, UNNAMED, as_dataset, bounds_names, find
@@ -27,7 +27,7 @@ from xguard.grid.placeholders import require_no_marks
 from xguard.observations.bias import TERM_GROUPS, cycles
 from xguard.observations.io.sources import Source
 from xguard.observations.places import Places
-from xguard.observations.scattered import Targets, read_scattered
+from xguard.observations.scattered import KrigingTargets, read_scattered
 from xguard.priors.anamorphosis import anamorphosis, find_bounds, inverse_anamorphosis
 from xguard.priors.space_time import Sites
 from xguard.summary import announce
@@ -157,7 +157,7 @@ def from_one_image(data: xr.Dataset | xr.DataArray, sampling: Sampling) -> Any:
     holed = [name for name in names if cleaned[name].isnull().any()]
     if not holed:
         raise ValueError("The image has no holes. Mask what is unknown as NaN, or give obs.")
-    targets = Targets.of(Places.of(flat, space), flat.drop_vars(holed), space)
+    targets = KrigingTargets.of(Places.of(flat, space), flat.drop_vars(holed), space)
     sampling.require_room(len(targets.places) * len(holed))
     result, lines = ds.copy(), {"covariates": listed(targets.names) or "none"}
     clock, step = Clock(0.0, 1.0, np.zeros(1)), np.zeros(1, int)
@@ -185,7 +185,7 @@ def from_one_image(data: xr.Dataset | xr.DataArray, sampling: Sampling) -> Any:
 def _sampled(
     like: xr.DataArray,
     rows: pd.DataFrame,
-    targets: Targets,
+    targets: KrigingTargets,
     clock: Clock,
     steps: np.ndarray,
     sampling: Sampling,
@@ -236,10 +236,10 @@ def _sampled(
     if qc:
         low, median, high = np.quantile(value, [0.02, 0.5, 0.98])
         reports = reports.where((value - median).abs() <= (FAR * (high - low) / 4 or np.inf))
-    network = Network(reports, terms)
+    network = ObservingNetwork(reports, terms)
     # A downpour at one gauge is no fault.
     if qc and not skewed and bool((gross := network.outliers()).any()):
-        network = Network(reports.where(~gross), terms)
+        network = ObservingNetwork(reports.where(~gross), terms)
     simulation = Simulation(
         network,
         _sites(targets.features[targets.inside], targets),
@@ -256,7 +256,7 @@ def _well_sampled(design: np.ndarray) -> bool:
     return bool(np.linalg.eigvalsh(design.T @ design / len(design))[0] > WELL_SAMPLED)
 
 
-def _sites(features: np.ndarray, targets: Targets) -> Sites:
+def _sites(features: np.ndarray, targets: KrigingTargets) -> Sites:
     table = torch.tensor(features)
     return Sites.of(table[:, : targets.dimensions], table[:, targets.dimensions :])
 

@@ -116,7 +116,7 @@ class Scattered:
         return self.places[self.place].having(steps=self.step, noise=self.noise)
 
 
-class Network:
+class ObservingNetwork:
     """Splits `reports` into a climate and anomalies. `cycles` gives the φ_k (steps, k) of steps.
 
     The climate is `common` (k,) to all places, plus each one's `own` (k, places) if they are fixed.
@@ -213,7 +213,7 @@ class ErrorScale:
     places, and among those at all times. The mix is fitted by maximum likelihood.
     """
 
-    def __init__(self, network: Network, wanted: Sites) -> None:
+    def __init__(self, network: ObservingNetwork, wanted: Sites) -> None:
         places, seen = network.places, network.frames().T.isfinite()
         every = torch.ones(len(places), dtype=torch.bool)
         # Unlike residuals that leave one out, innovations are independent if the model holds.
@@ -295,7 +295,7 @@ class Simulation:
 
     def __init__(
         self,
-        network: Network,
+        network: ObservingNetwork,
         wanted: Sites,
         steps: Tensor,
         groups: list[list[int]],
@@ -327,7 +327,9 @@ class Simulation:
         normal = self.noise.at(key, purpose)
         return centred(normal) if len(self.noise.members) > 1 else normal
 
-    def _drawn(self, network: Network, kernel: SpaceTime, wanted: Sites, normal: Normal) -> Tensor:
+    def _drawn(
+        self, network: ObservingNetwork, kernel: SpaceTime, wanted: Sites, normal: Normal
+    ) -> Tensor:
         """Krige the anomalies in space and time, as (wanted, members)."""
         step = network.reports.step
         gap = (self.steps[0] - step).maximum(step - self.steps[-1]).clamp_min(0)
@@ -335,7 +337,7 @@ class Simulation:
         conditional = Conditional(kernel, network.reports.sites()[near], wanted)
         return conditional(network.anomaly[near, None], normal(len(wanted)).T)
 
-    def _at_the_places(self, network: Network, normal: Normal) -> Tensor:
+    def _at_the_places(self, network: ObservingNetwork, normal: Normal) -> Tensor:
         """Return the network's anomalies with their gaps drawn, as (places, members, steps)."""
         frame = torch.searchsorted(network.steps, self.steps).clamp_max(len(network.steps) - 1)
         series = network.frames()[frame].T.where(network.steps[frame] == self.steps, torch.nan)

@@ -214,14 +214,15 @@ def preconditioner(terms: CovarianceSum) -> Callable[[Tensor], Tensor]:
         # These last rows of the inverse factor give the innovations of the block's own.
         last = torch.eye(len(rows), dtype=total.dtype, device=total.device)[-new:]
         root = torch.linalg.cholesky(total)
-        whitening.append(torch.linalg.solve_triangular(root, last, upper=False, left=False))
+        # A preconditioner need not be exact, and single precision takes half the time.
+        whitening.append(torch.linalg.solve_triangular(root, last, upper=False, left=False).float())
 
     def precondition(values: Tensor) -> Tensor:
-        table = values.T.contiguous()
+        table = values.T.float().contiguous()
         total = torch.zeros_like(table)
         for rows, whiten in zip(index, whitening, strict=True):
             total.index_add_(0, rows, whiten.T @ (whiten @ table.index_select(0, rows)))
-        return total.T
+        return total.T.to(values.dtype)
 
     return precondition
 

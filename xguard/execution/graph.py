@@ -56,11 +56,11 @@ def ensemble_graph(
     arrays: list[list[list[Any]]] = [[[] for _ in chunking.batches] for _ in chunking.members]
     for b, batch in enumerate(chunking.batches):
         segments = zip(*(trajectories[i] for i in batch), strict=True)
-        residual_scales = [_Stretch(own, method, chunking.frames) for own in segments]
+        stretches = [_Stretch(own, method, chunking.frames) for own in segments]
         for m, members in enumerate(chunking.members):
             keys = list(zip(*(streams[i][members] for i in batch), strict=True))
             keys_node, offset, states = _node(keys), 0, []
-            for stretch in residual_scales:
+            for stretch in stretches:
                 run, chain = stretch.run, Chain(members.start, batch[0], offset)
                 if done := writer.done(chain) if writer else 0:
                     state = delayed(ZarrWriter.state)(writer_node, _node(chain))

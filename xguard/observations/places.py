@@ -102,6 +102,9 @@ class Places:
                 labels[name].attrs = labels[name].attrs | DESCRIPTIONS[role]
         if "station" in columns and len(sizes) < 2 and "time" not in columns:
             labels[station].attrs["cf_role"] = "timeseries_id"
+            # In CF, a variable that is only along the dimension of its own name holds numbers.
+            if station in labels.dims and labels[station].dtype.kind in "OUT":
+                labels[station].encoding = {"dtype": "S1"}
         return cls(sizes, labels, table)
 
 

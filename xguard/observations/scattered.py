@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import numpy as np
 import pandas as pd
@@ -29,7 +30,7 @@ ALTITUDE = "altitude"
 
 
 @dataclass(frozen=True)
-class Targets:
+class KrigingTargets:
     """The `places` of an answer. Only those that are `inside` have all of their `features`.
 
     Those are a position of so many `dimensions`, from the coordinates `axes`, and then the
@@ -50,13 +51,13 @@ class Targets:
     def dimensions(self) -> int:
         return self.features.shape[1] - len(self.names)
 
-    def without(self, unwanted: np.ndarray) -> "Targets":
+    def without(self, unwanted: np.ndarray) -> "KrigingTargets":
         return replace(self, inside=self.inside & ~unwanted)
 
     @classmethod
     def of(
         cls, places: Places, ds: xr.Dataset, axes: Sequence[Hashable], *, heights: bool = True
-    ) -> "Targets":
+    ) -> "KrigingTargets":
         """Take the static fields of `ds` as covariates, and as a mask where they are NaN.
 
         The altitude of single places counts only if the stations' `heights` are known too.
@@ -125,7 +126,7 @@ def read_scattered(
     error: Error,
     columns: Columns,
     good_flags: GoodFlags,
-) -> tuple[Targets, Clock, list[ScatteredVariable]]:
+) -> tuple[KrigingTargets, Clock, list[ScatteredVariable]]:
     """Read each observed variable, or those in `match` under their new names."""
     parts = [part for own in open_sources(obs, columns, timeless=True) for part in own]
     require_flags(parts, good_flags)
@@ -139,11 +140,17 @@ def read_scattered(
             f"{listed(static.dims)}. Name those in columns=, or pass a list of the stations too."
         )
     places = Places.of(static, shared)
+    fields = {n: set(own.squeeze().dims) for n, own in static.data_vars.variables.items()}
+    if layered := [name for name, dims in fields.items() if dims > set(places.sizes)]:
+        raise ValueError(
+            f"No time axis among the dimensions {listed(fields[layered[0]])} of {layered[0]!r}. Name "
+            "it, as in ds.rename(step='time'), or drop that variable to use the observations alone."
+        )
     heights = all(ground_height(part) for part in parts)
-    targets = Targets.of(places, static, shared, heights=heights)
+    targets = KrigingTargets.of(places, static, shared, heights=heights)
     if not all("lat" in part for part in parts) and "lat" in places.table:
         places = replace(places, table=places.table.drop_vars(["lat", "lon"]))
-        targets = Targets.of(places, static, shared, heights=heights)
+        targets = KrigingTargets.of(places, static, shared, heights=heights)
 
     measured = {name: name for part in parts for name in _measured(part, targets)}
     if stray := set((match or {}).values()) - set(measured):
@@ -151,11 +158,8 @@ def read_scattered(
     wanted = dict(match or measured)
     if isinstance(error, Mapping) and (stray := set(error) - {*wanted, *wanted.values()}):
         raise ValueError(f"error= names {listed(stray)}, but the variables are {listed(wanted)}.")
-    if clash := set(wanted) & set(places.labels.variables) or not wanted:
-        raise ValueError(
-            f"The observations have no variable other than {listed(targets.names) or clash}, which "
-            "`ds` has too. Rename one, as in match={'analysis': 'tas'}."
-        )
+    if not wanted or set(wanted) & set(places.labels.variables):
+        _refuse_shared_names([*targets.names, *set(wanted) & set(places.labels.variables)])
     tables = {
         new: joined(
             [
@@ -175,11 +179,19 @@ def read_scattered(
     return targets, clock, variables
 
 
-def _measured(part: xr.Dataset, targets: Targets) -> list[Hashable]:
+def _refuse_shared_names(names: Sequence[Hashable]) -> NoReturn:
+    raise ValueError(
+        f"The observations measure {listed(names)}, which `ds` holds with no time axis. To take "
+        "such a field as a covariate, rename it, as in ds.rename(tas='background'). To correct it "
+        "as a background, give a record or a model=."
+    )
+
+
+def _measured(part: xr.Dataset, targets: KrigingTargets) -> list[Hashable]:
     others = {error_variable(part, name) for name in part.data_vars}
     others |= {*targets.names, *targets.axes, (ground_height(part) or [None])[0]}
     readable = [name for name in part.data_vars if UNREAD not in part[name].attrs]
-    return [name for name in readable if name not in others] or readable[:1]
+    return [name for name in readable if name not in others]
 
 
 def _reports(
@@ -187,7 +199,7 @@ def _reports(
     name: Hashable,
     error: float | xr.DataArray | None,
     good: GoodFlags,
-    targets: Targets,
+    targets: KrigingTargets,
 ) -> xr.Dataset:
     """Flatten the values of `name`, with their time, place, covariates, error and flag."""
     added = {"_error": standard_error(part, name, error), "_good": passes(part, name, good)}
@@ -241,7 +253,7 @@ def _clock(labels: np.ndarray, own: np.ndarray | None) -> Clock:
 
 
 def _variable(
-    table: xr.Dataset, new: Hashable, name: Hashable, targets: Targets, clock: Clock
+    table: xr.Dataset, new: Hashable, name: Hashable, targets: KrigingTargets, clock: Clock
 ) -> ScatteredVariable:
     """Keep one value for each place and step: the mean of those that are nearest to it in time."""
     features, dated = targets.features_at(table), ~pd.isna(table["time"].values)
@@ -253,6 +265,13 @@ def _variable(
         "off the grid": np.isnan(features).any(1),
         "flagged": ~table["_good"].values | np.isinf(table[name].values),
     }
+    for column, covariate in enumerate(targets.names, targets.dimensions):
+        if covariate != ALTITUDE and covariate in table:
+            at_places = pd.Series(features[:, column]).groupby(
+                list(features.T[: targets.dimensions])
+            )
+            if (at_places.nunique() > 1).any():  # It is measured, and no property of the place.
+                _refuse_shared_names([covariate])
     kept, dropped = np.ones(len(dated), bool), {}
     for reason, fault in faults.items():
         dropped[reason], kept = int((kept & fault).sum()), kept & ~fault
