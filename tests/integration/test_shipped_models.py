@@ -102,15 +102,24 @@ def test_demo(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "xguard-demo.nc").write_text("the user's own")
     main(["demo"])
-    analysis = next(
-        row for row in capsys.readouterr().out.splitlines() if row.startswith("analysis")
-    )
-    error, spread, baseline = map(float, analysis.split()[1:4])
-    assert error < 0.2 * baseline
-    assert 0.5 < spread / error < 2
+    rows = capsys.readouterr().out.splitlines()
+    for name, gain in ("analysis", 0.2), ("flow analysis", 0.4):
+        row = next(row for row in rows if row.startswith(name))
+        error, spread, baseline = map(float, row.removeprefix(name).split()[:3])
+        assert error < gain * baseline
+        assert 0.5 < spread / error < 2
     assert (tmp_path / "xguard-demo.nc").read_text() == "the user's own"
     assert (tmp_path / "xguard-demo-2.png").read_bytes().startswith(b"\x89PNG")
     written = xr.load_dataset(tmp_path / "xguard-demo-2.nc")
     assert written.u.dims == ("realization", "time", "x")
     assert written.u.notnull().all()
     assert written.xguard_prior == "diffusion"
+
+
+def test_precise_stations_find_an_unknown_flow_with_an_honest_spread():
+    truth, rng = xguard.datasets.kolmogorov(16, seed=3), np.random.default_rng(0)
+    obs = (truth + 0.1 * rng.standard_normal((16, 64, 64))).where(rng.random((64, 64)) < 0.06)
+    analysis = truth.where(False).guard.assimilate(obs, error=0.1, members=24, seed=0, lag=0)
+    scores = analysis.isel(time=slice(-3, None)).guard.verify(truth)
+    assert scores.vorticity_rmse < 0.35 * truth.vorticity.std()
+    assert 0.7 < scores.vorticity_spread_skill < 1.4

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 USUAL = 4.0  # Sampling error calls for a relaxation of this, over itself plus the members.
-WANDERS = 1.5  # A parameter's variance is at least this multiple of that of its estimates.
+WANDERS = 2.0  # A parameter's variance is at least this multiple of that of its estimates.
 RECENCY = 3.0  # The nth estimate of a parameter has a weight of about n to this power.
 LARGEST_RELAXATION = 0.9
 ADAPTATION_RATE = 0.025

@@ -26,6 +26,7 @@ RETENTION = 0.97
 FEWEST_FOR_QUARTERS = 16
 STRAINED = 0.3
 BALANCE = 0.25  # At most this share of an update's gain is given up for a longer length.
+SMALL_ERROR = 0.15  # Below this share of the climate's deviation, errors grow about linearly.
 # Far more members than this have less sampling noise than the estimate of their localisation in
 # time.
 NOISY_MEMBERS = 100
@@ -123,9 +124,10 @@ def tune(
     changes = [error(Localisation(tiling, layers)) - target.square().sum() for tiling in tilings]
     localisation = added(adaptive.localisation, changes)
     spread = signals.square().mean(0).sum()
-    length = _longest_good(
-        localisation, float(spread / (spread + noise.own_variance_bound().sum()))
-    )
+    # Errors that are a good part of the climate's have no balance to keep, and need the best gain.
+    variance = spread / len(likelihood)
+    lasting = spread / (spread + noise.own_variance_bound().sum()) / (1 + variance / SMALL_ERROR**2)
+    length = _longest_good(localisation, float(lasting))
     adaptive = replace(adaptive, localisation=localisation, length=length)
     if len(candidates := candidate_layers(geometry)) > 1:
         errors = [error(Localisation(tilings[length], layers)) for layers in candidates]

@@ -143,8 +143,8 @@ def read_scattered(
     fields = {n: set(own.squeeze().dims) for n, own in static.data_vars.variables.items()}
     if layered := [name for name, dims in fields.items() if dims > set(places.sizes)]:
         raise ValueError(
-            f"No time axis among the dimensions {listed(fields[layered[0]])} of {layered[0]!r}. Name "
-            "it, as in ds.rename(step='time'), or drop that variable to use the observations alone."
+            f"No time axis among the dimensions {listed(fields[layered[0]])} of {layered[0]!r}. "
+            "Name it, as in ds.rename(step='time'), or drop that variable to use stations alone."
         )
     heights = all(ground_height(part) for part in parts)
     targets = KrigingTargets.of(places, static, shared, heights=heights)

@@ -197,10 +197,11 @@ class LearnedPrior(BuiltOnGaussian):
 
     @property
     def noise_belief(self) -> NoiseBelief | None:  # type: ignore[override]
-        """Without a denoiser, a noisy system is filtered as its base is."""
+        """Without a denoiser, a map or a noisy line is filtered as its base is."""
         if self.intermittent:  # One heavy cell would pass for a wilder spell everywhere.
             return NoiseBelief(1.0, 0.0)
-        return self.base.noise_belief if self.linearity == 1 and not self.schedule else None
+        additive = not self.schedule and (self.regime is not None or self.linearity == 1)
+        return self.base.noise_belief if additive else None
 
     @property
     def tolerates_tf32(self) -> bool:
