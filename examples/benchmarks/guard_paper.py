@@ -2,16 +2,16 @@
 
 python examples/benchmarks/guard_paper.py ks
 python examples/benchmarks/guard_paper.py burgers
+python examples/benchmarks/guard_paper.py ks --fractions --frames 480 --analyses 3
 
-Each prints its tables and draws SYSTEM.png. Scores are kept in SYSTEM.json as they come, so a run
-that is cut short resumes.
+Each prints its tables. Scores are kept in SYSTEM.json as they come, so a run that is cut short
+resumes. The table of fractions observed stands apart, since it must run until a forecast fails.
 """
 
 import argparse
 import json
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 
@@ -21,6 +21,7 @@ from xguard.summary import quietly
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("system", choices=["ks", "burgers"])
+parser.add_argument("--fractions", action="store_true", help="vary the fraction observed")
 parser.add_argument("--frames", type=int, default=60, help="frames that are scored")
 parser.add_argument("--forecasts", type=int, default=8, help="trajectories for each forecast")
 parser.add_argument("--analyses", type=int, default=4, help="trajectories for each analysis")
@@ -98,32 +99,21 @@ def table(title, columns, rows):
     for name, values in rows.items():
         cells = (f"{value:.2g}" if np.isfinite(value) else "diverges" for value in values)
         print(f"| {name} |", *(f"{cell} |" for cell in cells), flush=True)
-    return rows
 
 
-def draw(axis, lines, xlabel, xscale):
-    for name, (x, y) in lines.items():
-        axis.plot(x, y, "o--" if "," in name else "o-", label=name)
-    axis.set(xlabel=xlabel, xscale=xscale, yscale="log")
-    axis.legend(fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.2))
-
-
-figure, axes = plt.subplots(1, 3, figsize=(11, 4.4), layout="constrained")
-figure.suptitle(data.attrs["xguard_model"])
-axes[0].set_ylabel("median RMSD of one sample")
-
-fractions = (0.001, 0.01, 0.1, 0.5)
-methods = {
-    "Guided": Guard(3, 6),
-    "All at once": AllAtOnce(),
-    "All at once, 2 correctors": AllAtOnce(solver=Solver(correctors=2)),
-    "Amortised": Amortised(),
-    "Default method": None,
-}
-rows = {name: [analysis(method, f) for f in fractions] for name, method in methods.items()}
-rows["Interpolation"] = [interpolation(f) for f in fractions]
-table("Observed", [f"{100 * f:g}%" for f in fractions], rows)
-draw(axes[0], {name: (fractions, y) for name, y in rows.items()}, "fraction observed", "log")
+if args.fractions:
+    fractions = (0.001, 0.01, 0.1)
+    methods = {
+        "Default method": None,
+        "Amortised": Amortised(),
+        "Guided": Guard(3, 6),
+        "All at once": AllAtOnce(),
+    }
+    rows = {name: [analysis(method, f) for f in fractions] for name, method in methods.items()}
+    rows["Interpolation"] = [interpolation(f) for f in fractions]
+    rows["Default method, no observations"] = [forecast(None)] * len(fractions)
+    table("Observed", [f"{100 * f:g}%" for f in fractions], rows)
+    raise SystemExit
 
 horizons = (1, 3, 5, 7, 8)
 rows = {
@@ -131,12 +121,10 @@ rows = {
     for name, kind in (("Guided", Guard), ("Amortised", Amortised))
 }
 table(r"H\|C", [rf"{h}\|{9 - h}" for h in horizons], rows)
-draw(axes[1], {name: (horizons, y) for name, y in rows.items()}, "H, with C = 9 − H", "linear")
 
 windows = (4, 5, 7, 9)
 table("Window, H = 3", windows, {"Guided": [forecast(Guard(3, w - 3)) for w in windows]})
 
-lines = {}
 for schedule, gammas in GAMMAS.items():
     rows = {
         schedule + label: [
@@ -144,8 +132,7 @@ for schedule, gammas in GAMMAS.items():
         ]
         for label, limit in (("", None), (", thresholded", bound))
     }
-    lines |= {name: (gammas, y) for name, y in table("γ", gammas, rows).items()}
-draw(axes[2], lines, "γ", "log")
+    table("γ", gammas, rows)
 
 methods = {
     r"Guided 1\|8": Guard(1, 8),
@@ -175,5 +162,3 @@ solvers = {
     "Exponential, order 2": Solver(kind="exponential", order=2, spacing="quadratic"),
 }
 table("Solver", solvers, {"Guided": [forecast(Guard(3, 6, solver=s)) for s in solvers.values()]})
-
-figure.savefig(args.output / f"{args.system}.png", dpi=90)

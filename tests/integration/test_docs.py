@@ -19,8 +19,8 @@ import xguard
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = {
-    path.name: samples
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    str(path.relative_to(ROOT)).removeprefix("docs/"): samples
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
     if (samples := re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.S))
 }
 
@@ -35,6 +35,7 @@ def readers():
     model, obs = record.guard.fit("gaussian"), archive.sel(time="2014")
     return {
         "xguard": xguard,
+        "truth": truth,
         "ds": record,
         "record": record,
         "model": model,
@@ -67,6 +68,20 @@ def particular(page, ds, obs):
     return {}
 
 
+def write_files(truth, archive):
+    """Write the files that the how-to pages open."""
+    truth.to_netcdf("record.nc")
+    archive.to_netcdf("stations.nc")
+    members = truth.isel(time=slice(-50, -30)).drop_vars("time").rename(time="member")
+    members.assign_coords(time=archive.time[-1]).to_netcdf("ensemble.nc")
+    maps, rng = weather(200, shape=(12, 12)).air, np.random.default_rng(0)
+    maps[:20].where(rng.random((20, 12, 12)) > 0.3).to_dataset(name="lst").to_netcdf("cloudy.nc")
+    rain = (maps - maps.mean("time")).clip(0).rename("rain").drop_attrs(deep=False)
+    rain = rain.assign_coords(time=pd.date_range("2018-05-15 08:00", periods=200, freq="10min"))
+    rain.assign_attrs(units="mm h-1").to_netcdf("radar.nc")
+    rain[-12:-9, ::4, ::4].assign_attrs(units="mm h-1").to_netcdf("gauges.nc")
+
+
 @pytest.mark.parametrize("page", SAMPLES)
 def test_the_samples_run(page, readers, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -76,6 +91,9 @@ def test_the_samples_run(page, readers, tmp_path, monkeypatch):
     readers["record"].to_netcdf("record.nc")
     readers["obs"].to_netcdf("stations.nc")
     names = readers | particular(page, readers["ds"], readers["obs"])
+    if page.startswith("how-to"):  # These pages must run as they are written.
+        write_files(readers["truth"], readers["archive"])
+        names = {}
     loopback = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
     if page == "clusters.md":
         names |= {
@@ -95,7 +113,7 @@ def test_the_samples_run(page, readers, tmp_path, monkeypatch):
                     exec(ast.unparse(statement), names)
     finally:
         pyplot.close("all")
-        if "cluster" in names:
+        if page == "clusters.md":
             names["cluster"].close()
     made = [v for k, v in names.items() if v is not before.get(k) and isinstance(v, xr.Dataset)]
     outputs = [*made, *(v for v in shown if isinstance(v, xr.Dataset | xr.DataArray))]
@@ -111,7 +129,7 @@ def test_the_samples_run(page, readers, tmp_path, monkeypatch):
 
 
 def test_every_name_in_the_manual_exists():
-    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")]
     text = " ".join(path.read_text(encoding="utf-8") for path in pages)
     names = set(re.findall(r"(?<![\w./-])xguard((?:\.\w+)+)", text))
     assert len(names) > 25
