@@ -1,6 +1,6 @@
 """Test xguard on a GPU, and time it beside the same machine's CPU. It needs no outside data.
 
-python examples/benchmarks/gpu.py [--device cpu] [--short] [CASE ...]
+python examples/benchmarks/gpu.py [--device cpu] [--short] [--count] [CASE ...]
 """
 
 import argparse
@@ -11,10 +11,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import dask
 import numpy as np
 import torch
 import xarray as xr
 from scipy import ndimage
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import xguard
 
@@ -91,6 +93,55 @@ def cases(short: bool) -> dict[str, tuple[str, Callable[[], Case]]]:
     }
 
 
+class Counter(TorchDispatchMode):
+    """Counts operations that do work, and those after which a host would wait for a card."""
+
+    WAITING = frozenset(
+        [
+            "_local_scalar_dense",
+            "equal",
+            "nonzero",
+            "masked_select",
+            "bincount",
+            "repeat_interleave",
+            "_unique2",
+            "unique_consecutive",
+            "_linalg_check_errors",
+            "_linalg_eigh",
+        ]
+    )
+    operations = waits = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        masked = name == "index" and any(i is not None and i.dtype == torch.bool for i in args[1])
+        self.operations += not function.is_view
+        self.waits += masked or name in self.WAITING
+        return function(*args, **(kwargs or {}))
+
+
+def count() -> None:
+    """Give the counts of one step, from the difference between a short run and a longer one."""
+    ks, flow = xguard.datasets.ks, xguard.datasets.kolmogorov(4)
+    eddies = xguard.datasets.navier_stokes(1)
+    prepared = {
+        "KS forecast": lambda steps: forecast(ks(), steps, 2),
+        "Kolmogorov forecast": lambda steps: forecast(flow, steps, 2),
+        "Navier-Stokes forecast": lambda steps: forecast(eddies, steps, 2),
+        "KS analysis": lambda steps: shipped_analysis(ks(1 + steps), 32),
+        "Gaussian analysis": lambda steps: gaussian_analysis(32, 50, steps),
+    }
+    for name, prepare in prepared.items():
+        totals = []
+        for steps in (8, 8, 24):  # The first run fills the caches.
+            case = prepare(steps)
+            with dask.config.set(scheduler="synchronous"), Counter() as counter:
+                case("cpu")
+            totals.append([counter.operations, counter.waits])
+        operations, waits = np.subtract(totals[2], totals[1]) / 16
+        print(f"{name}: {operations:.0f} operations and {waits:.0f} waits a step")
+
+
 def timed(case: Case, device: str) -> tuple[xr.Dataset | xguard.Model, float]:
     began = time.perf_counter()
     result = case(device)
@@ -112,8 +163,12 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"of tests, {', '.join(cases(True))}")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--short", action="store_true", help="use sizes that take seconds")
+    parser.add_argument("--count", action="store_true", help="only count operations, on the CPU")
     args = parser.parse_args()
     logging.getLogger("xguard").setLevel(logging.WARNING)
+    if args.count:
+        count()
+        return
 
     failed = 0
     if args.device != "cpu":

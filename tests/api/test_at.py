@@ -111,6 +111,13 @@ def test_a_bias_table_makes_members_like_the_thermometer(network, stations):
     xr.testing.assert_allclose(lazy, members)
 
 
+def test_a_thermometers_height_does_not_hide_it_in_the_table(network):
+    ensemble, obs, _ = network
+    record, tall = ensemble.isel(realization=0, drop=True), obs.assign_coords(height=2.0)
+    results = [ensemble.guard.at(obs, bias=record.guard.learn_bias(own)).tas for own in (obs, tall)]
+    xr.testing.assert_allclose(*results)
+
+
 def test_hindcasts_keep_their_starts_and_leads(network):
     ensemble, obs, table = network
     record = ensemble.isel(realization=0, drop=True)

@@ -153,6 +153,12 @@ def test_moving_places_borrow_from_other_days(stations):
     assert 0.8 < ratio < 1.25
 
 
+def test_a_time_that_is_left_over_from_a_selection_is_ignored(stations):
+    used, places, _ = split(stations.isel(time=slice(9)))
+    stamped = places.assign_coords(time=np.datetime64("1979-01-01T07"))
+    assert stamped.guard.assimilate(used).sizes["time"] == 9
+
+
 def test_samples_with_no_time_give_one_map(stations):
     frame = stations.isel(time=0, drop=True).rename(lat="y", lon="x").to_dataframe()
     result = xr.Dataset(coords={"y": [1.0, 2], "x": [1.0, 2, 3]}).guard.assimilate(frame, seed=0)

@@ -77,6 +77,8 @@ def to_table(
         {"harmonic": list(TERMS[1:]), "station": ("site", sites["station"].to_numpy(object))},
         {MARK: VERSION},
     )
+    # A thermometer's `height` must not replace that of an area mean's box.
+    places = places.rename({name: f"station_{name}" for name in places if name in table})
     return table.assign_coords({name: ("site", v.values, v.attrs) for name, v in places.items()})
 
 
@@ -107,7 +109,9 @@ def from_table(source: BiasTable, gridded: Gridded, powers: dict[str, float]) ->
         sites[PLACE[: index.shape[1]]] = index
     if len(sites.columns) == 1:
         raise ValueError("The table in bias= needs a column 'station', or 'lat' and 'lon'.")
-    sites = sites.assign(**{name: table[name].values for name in EXTENT if name in table})
+    # In other tables, and as a coordinate, `height` is that of the instrument.
+    extent = [name for name in EXTENT if name in table.data_vars and MARK in table.attrs]
+    sites = sites.assign(**{name: table[name].values for name in extent})
 
     own_units = column("units", table["bias"].attrs.get("units", ""))
     factor = _unit_factors(

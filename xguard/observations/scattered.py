@@ -132,6 +132,7 @@ def read_scattered(
     require_flags(parts, good_flags)
     time = find(ds, "time")
     static = ds.drop_dims(ds[time].dims).drop_vars([time], errors="ignore") if time else ds
+    time = time if time and ds[time].ndim else None  # A scalar is only left over from a selection.
     shared = [dim for dim in static.indexes if all(dim in part.variables for part in parts)]
     shared = [dim for dim in shared if static[dim].dtype.kind in "fiu"]
     if not shared and not all("lat" in part and "lon" in part for part in parts):
