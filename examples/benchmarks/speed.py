@@ -85,7 +85,7 @@ def each_call(truth, obs, folder):
     forecast, stored = partial(record.guard.forecast, 20, **options), {"overwrite": True}
     analyse = partial(record.guard.assimilate, later, error=0.2, **options)
     times["assimilate"], analysis = timed(analyse, 1)
-    cloudy = truth.isel(time=slice(180, None)).where(np.sin(truth.lat + truth.lon / 3) < 0.5)
+    cloudy = truth.isel(time=slice(180, 182)).where(np.sin(truth.lat + truth.lon / 3) < 0.5)
     model.save(folder / "model")
     record.to_netcdf(folder / "record.nc")
     obs.to_dataframe().to_csv(folder / "obs.csv")
@@ -102,7 +102,7 @@ def each_call(truth, obs, folder):
         "hindcasts, 5 of 4 steps": lambda: truth.guard.forecast(
             4, start=truth.time[180:195:3], **options
         ),
-        "gap filling": lambda: cloudy.guard.assimilate(**options),
+        "gap filling, 2 frames": lambda: cloudy.guard.assimilate(**options),
         "stations alone": lambda: truth[["lat", "lon"]].guard.assimilate(later, seed=0),
         "at": lambda: analysis.guard.at(obs),
         "verify, against the grid": lambda: analysis.guard.verify(truth),

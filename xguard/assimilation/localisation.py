@@ -26,7 +26,7 @@ RETENTION = 0.97
 FEWEST_FOR_QUARTERS = 16
 STRAINED = 0.3
 BALANCE = 0.25  # At most this share of an update's gain is given up for a longer length.
-SMALL_ERROR = 0.15  # Below this share of the climate's deviation, errors grow about linearly.
+SMALL_ERROR = 0.2  # Below this share of the climate's deviation, errors grow about linearly.
 # Far more members than this have less sampling noise than the estimate of their localisation in
 # time.
 NOISY_MEMBERS = 100
@@ -111,8 +111,13 @@ def tune(
 
     target = truth(forecast[:, 0])
 
+    scored: dict[tuple[int, int, float], Tensor] = {}
+
     def error(own: Localisation, share: float = 1.0) -> Tensor:
-        return (estimates([forecast[:, 0]], own, share)[0] - target).square().sum()
+        # Each search below passes through the setting that the one before it chose.
+        if (key := (id(own.tiling), own.layers.shape[1], share)) not in scored:
+            scored[key] = (estimates([forecast[:, 0]], own, share)[0] - target).square().sum()
+        return scored[key]
 
     def added(scores: Tensor | None, latest: list[Tensor]) -> Tensor:
         total = torch.stack(latest) / target.square().sum().clamp_min(1e-30)
@@ -125,8 +130,8 @@ def tune(
     localisation = added(adaptive.localisation, changes)
     spread = signals.square().mean(0).sum()
     # Errors that are a good part of the climate's have no balance to keep, and need the best gain.
-    variance = spread / len(likelihood)
-    lasting = spread / (spread + noise.own_variance_bound().sum()) / (1 + variance / SMALL_ERROR**2)
+    balanced = 1 / (1 + (spread / len(likelihood) / SMALL_ERROR**2) ** 2)
+    lasting = balanced * spread / (spread + noise.own_variance_bound().sum())
     length = _longest_good(localisation, float(lasting))
     adaptive = replace(adaptive, localisation=localisation, length=length)
     if len(candidates := candidate_layers(geometry)) > 1:
