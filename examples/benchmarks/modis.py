@@ -2,8 +2,8 @@
 
 python examples/benchmarks/modis.py FILE ...
 
-A file of Heaton et al. (2019) holds `lst_train` and `lst_true`. One of Sarafanov et al. (2020) holds
-the record `lst`, and its `test_day` as `truth` and as `cloudy` under several masks.
+A file of Heaton et al. (2019) holds `lst_train` and `lst_true`. One of Sarafanov et al. (2020)
+holds the record `lst`, and its `test_day` as `truth` and as `cloudy` under several masks.
 """
 
 import argparse

@@ -195,6 +195,12 @@ def test_an_image_keeps_what_was_seen_and_follows_its_stripes(timed):
     assert (filled.mean("realization").values - truth)[~seen].std() < 0.1
 
 
+def test_one_frame_that_names_its_model_is_filled_by_that():
+    frame = xguard.datasets.ks(1)
+    filled = frame.where(frame.x > 5).guard.assimilate(members=8, seed=0)
+    assert filled.xguard_prior == "diffusion"
+
+
 def test_refusals_name_the_remedy(stations):
     used, places, _ = split(stations)
     with pytest.raises(ValueError, match="at least 5"):

@@ -49,7 +49,8 @@ def has_no_record(ds: xr.Dataset | xr.DataArray, *, observed: bool) -> bool:
     time = find(ds, "time") or next((d for d in ds.dims if str(d).lower() in NAMES["time"]), None)
     along = set() if time is None else set(ds[time].dims)
     if not observed:
-        return all(ds.sizes[dim] == 1 for dim in along)
+        named = any("xguard_model" in own.attrs for own in (ds, *ds.data_vars.values()))
+        return not named and all(ds.sizes[dim] == 1 for dim in along)
     return not any(along & set(ds[name].dims) for name in set(ds.data_vars) - bounds_names(ds))
 
 

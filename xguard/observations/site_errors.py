@@ -1,7 +1,8 @@
 """What an instrument at a place would read beyond the grid's value: its bias and its own error."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,7 @@ from xguard.observations.operator import interpolation
 from xguard.observations.places import Places
 from xguard.observations.representativeness import LEAST_FACTOR
 from xguard.observations.table import PLACE
+from xguard.priors.covariance import Normal
 from xguard.priors.space_time import Sites
 
 
@@ -94,32 +96,11 @@ def site_errors(
     alike = np.repeat(site[:, None], BUDDIES, 1)
 
     if (others := ~listed & np.isfinite(index[:, 0])).any():
-        alike[others] = np.resize(own, BUDDIES)
-        placed = own[sites.reindex(columns=PLACE[:1]).iloc[own, 0].notna()]
         heights = places.table["altitude"].values[others] if "altitude" in places.table else np.nan
-        wanted = _Heights(index[others], heights, name, gridded)
-        if len(placed) >= FEWEST_PLACES:
-            at = sites[PLACE[: index.shape[1]]].to_numpy(float)[placed]
-            given = _Heights(at, saved.altitude[placed], name, gridded)
-            near = KDTree(given.points).query(wanted.points, range(1, BUDDIES + 1))[1]
-            alike[others] = placed[near % len(placed)]
-            fields = biases.weights[placed].T - np.eye(len(TERMS), 1) * given.lapse
-            stations, targets = _as_sites(given, wanted)
-            for terms in (terms for terms in TERM_GROUPS if fields[terms].any()):
-                error = biases.covariance[placed][:, terms, terms].mean(1)
-                drawn = draw_fields(
-                    stations.having(noise=torch.tensor(error)),
-                    torch.tensor(fields[terms]),
-                    targets,
-                    normal,
-                )
-                weights[np.ix_(range(len(members)), others, terms)] = drawn.transpose(0, 1)
-        else:  # So few stations say only how large a bias may be.
-            size = np.sqrt(np.mean(biases.weights[own] ** 2, 0))
-            weights[:, others] = (
-                size * normal(others.sum() * len(TERMS)).view(len(members), -1, len(TERMS)).numpy()
-            )
-        weights[:, others, 0] += wanted.lapse
+        describe = partial(_Heights, name=name, gridded=gridded)
+        weights[:, others], alike[others] = _from_neighbours(
+            saved, own, describe, index[others], heights, normal
+        )
 
     count = len(sites)
     cycle, persistence, root = (
@@ -136,6 +117,38 @@ def site_errors(
         root[site[listed]],
         noise,
     )
+
+
+def _from_neighbours(
+    saved: SavedBias,
+    own: np.ndarray,
+    describe: Callable[..., "_Heights"],
+    index: np.ndarray,
+    heights: np.ndarray | float,
+    normal: Normal,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Draw the bias (members, places, TERMS) of new places from the table's sites `own`.
+
+    Also return the sites (places, BUDDIES) whose errors each place takes.
+    """
+    biases, wanted = saved.biases, describe(index, heights)
+    at = biases.sites.reindex(columns=PLACE[: index.shape[1]]).to_numpy(float)
+    placed = own[np.isfinite(at[own, 0])]
+    weights = normal(len(index) * len(TERMS)).unflatten(1, (len(index), -1)).numpy()
+    # Very few stations say only how large a bias may be.
+    weights *= np.sqrt(np.mean(biases.weights[own] ** 2, 0))
+    alike = np.resize(own, (1, BUDDIES))
+    if len(placed) >= FEWEST_PLACES:
+        given = describe(at[placed], saved.altitude[placed])
+        near = KDTree(given.points).query(wanted.points, range(1, BUDDIES + 1))[1]
+        alike, (stations, targets) = placed[near % len(placed)], _as_sites(given, wanted)
+        fields = torch.tensor(biases.weights[placed].T - np.eye(len(TERMS), 1) * given.lapse)
+        for terms in (terms for terms in TERM_GROUPS if fields[terms].any()):
+            error = torch.tensor(biases.covariance[placed][:, terms, terms].mean(1))
+            drawn = draw_fields(stations.having(noise=error), fields[terms], targets, normal)
+            weights[..., terms] = drawn.transpose(0, 1)
+    weights[..., 0] += wanted.lapse
+    return weights, alike
 
 
 def _matched(saved: SavedBias, name: str, places: Places, index: np.ndarray) -> np.ndarray:
