@@ -26,7 +26,8 @@ FLOW_KNOWN, FLOW_FRAMES, FLOW_FRACTION, FLOW_NOISE = 4, 30, 0.03, 0.5
 def run_demo(folder: Path, seed: int) -> None:
     """Print the scores, and write the flame's ensemble and a figure of both to `folder`."""
     figure = Figure(figsize=(11, 10), layout="constrained")
-    above, below = figure.subfigures(2, height_ratios=(1, 2.3))
+    rows = figure.add_gridspec(2, height_ratios=(1, 2.3))
+    above, below = figure.add_subfigure(rows[0]), figure.add_subfigure(rows[1])
     _flow(above, seed)
     ensemble = _flame(below, seed)
     data_path, figure_path = _free_paths(folder)

@@ -233,8 +233,8 @@ class LabelledStepper:
             like = rest.assign(fields).assign_coords({self.axes.time: time})
             self._last = (case, *members), like
         state = like.copy()
-        for name, own in (fields | {self.axes.time: time}).items():
-            state.variables[name].data = own.data
+        for name, variable in (fields | {self.axes.time: time}).items():
+            state.variables[name].data = variable.data
         return state
 
     def _flattened(self, result: Any, states: np.ndarray, labels: np.ndarray) -> np.ndarray:

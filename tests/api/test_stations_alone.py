@@ -7,7 +7,7 @@ import torch
 import xarray as xr
 from scipy.spatial.distance import cdist
 
-import xguard  # noqa: F401
+import xguard
 from xguard.assimilation.kriging import Conditional, _innovation_form
 from xguard.priors.space_time import Sites, SpaceTime, serial_correlations
 

@@ -76,7 +76,7 @@ def write_files(truth, archive):
     members.assign_coords(time=archive.time[-1]).to_netcdf("ensemble.nc")
     maps, rng = weather(200, shape=(12, 12)).air, np.random.default_rng(0)
     maps[:20].where(rng.random((20, 12, 12)) > 0.3).to_dataset(name="lst").to_netcdf("cloudy.nc")
-    rain = (maps - maps.mean("time")).clip(0).rename("rain").drop_attrs(deep=False)
+    rain = (maps - maps.mean("lon")).clip(0).rename("rain").drop_attrs(deep=False)
     rain = rain.assign_coords(time=pd.date_range("2018-05-15 08:00", periods=200, freq="10min"))
     rain.assign_attrs(units="mm h-1").to_netcdf("radar.nc")
     rain[-12:-9, ::4, ::4].assign_attrs(units="mm h-1").to_netcdf("gauges.nc")
@@ -119,7 +119,8 @@ def test_the_samples_run(page, readers, tmp_path, monkeypatch):
     outputs = [*made, *(v for v in shown if isinstance(v, xr.Dataset | xr.DataArray))]
     assert outputs, "no sample on this page makes a result"
     for result in outputs:
-        if not all(result.sizes.values()):  # A page may select the rejected reports, of none.
+        # A page may make a grid with no variables, or select the rejected reports, of none.
+        if not (len(result) and all(result.sizes.values())):
             continue
         first = result[next(iter(result))] if isinstance(result, xr.Dataset) else result
         if "realization" in first.dims:

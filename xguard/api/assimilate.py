@@ -19,6 +19,7 @@ from xguard.api.results import announce_run, labelled_result, noise_estimate, of
 from xguard.api.stations_alone import Sampling, from_one_image, from_stations_alone, has_no_record
 from xguard.arguments import positive_number, whole_number
 from xguard.dynamics import Deviation, Dynamics
+from xguard.execution.allocator import reusing_memory
 from xguard.execution.job import Job, execute
 from xguard.execution.options import Chunks, Options, require_room, require_room_for_means
 from xguard.execution.restart import cycling, holding, read_restart, write_restart
@@ -126,9 +127,10 @@ def assimilate(
         if stray := [name for name, value in others.items() if value is not None]:
             raise ValueError(f"{stray[0]}= needs a gridded record or a model=. Leave it out.")
         sampling = Sampling.of(members, seed, chunks)
-        if obs is None:
-            return from_one_image(ds, sampling)
-        return from_stations_alone(ds, obs, time, sampling, qc=bool(qc), **reading)
+        with reusing_memory():
+            if obs is None:
+                return from_one_image(ds, sampling)
+            return from_stations_alone(ds, obs, time, sampling, qc=bool(qc), **reading)
 
     # Open the grid and the model.
     ds = on_valid_times(ds) if isinstance(model, Dynamics) else ds

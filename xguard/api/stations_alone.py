@@ -16,7 +16,6 @@ from xguard.api.period import Period
 from xguard.arguments import chosen_seed, listed, refuse, whole_number
 from xguard.assimilation.kriging import FEWEST_PLACES, ObservingNetwork, Scattered, Simulation
 from xguard.assimilation.noise import Noise, stream_key
-from xguard.execution.allocator import reusing_memory
 from xguard.execution.options import DEFAULT_MEMBERS, Chunks, memory_limit
 from xguard.grid.axes import MEMBER_DIMS, NAMES, UNNAMED, as_dataset, bounds_names, find
 from xguard.grid.cleaning import Cleaner
@@ -95,7 +94,6 @@ class Sampling:
         return conforming(result.assign_coords(realization=members), "Ensemble")
 
 
-@reusing_memory()
 def from_stations_alone(
     data: xr.Dataset | xr.DataArray,
     obs: Source | Sequence[Source],
@@ -141,7 +139,6 @@ def from_stations_alone(
     return sampling.labelled(result, [own.field.name for own in variables])
 
 
-@reusing_memory()
 def from_one_image(data: xr.Dataset | xr.DataArray, sampling: Sampling) -> Any:
     """Keep the values that were seen, and sample the holes. Whole fields serve as covariates."""
     ds = as_dataset(data)

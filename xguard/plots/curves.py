@@ -93,8 +93,10 @@ def training_curves(stages: Mapping[str, Mapping[str, Any]]) -> Figure:
         raise ValueError("This model trained no network, so it has no curves. Plot its results.")
     figure, ((axis,),) = panels(1, 1, (6, 3.6))
     for name, curve in curves.items():
-        axis.loglog(curve[1:, 0], np.exp((curve[1:, 1] - curve[0, 1]) / 2), label=name)
+        axis.semilogy(curve[1:, 0], np.exp((curve[1:, 1] - curve[0, 1]) / 2), label=name)
     axis.axhline(1, color="grey", linewidth=0.6)
+    axis.yaxis.set_major_formatter("{x:g}")
+    axis.yaxis.set_minor_formatter("{x:.3g}" if axis.get_ylim()[0] > 0.1 else "")
     axis.set(xlabel="optimiser steps", ylabel="held-out RMSE / the Gaussian estimate's")
     axis.legend(frameon=False)
     return figure
