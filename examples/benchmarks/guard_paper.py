@@ -141,7 +141,6 @@ methods = {
         7, 2, history_noise=round(NOISE / float(climate.std()), 4)
     ),
     "All at once, 2 correctors": AllAtOnce(solver=Solver(correctors=2)),
-    "Default method": None,
 }
 rows = {name: [forecast(m), forecast(m, noisy=True)] for name, m in methods.items()}
 rows["Persistence"] = [
