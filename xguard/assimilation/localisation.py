@@ -129,9 +129,11 @@ def tune(
     changes = [error(Localisation(tiling, layers)) - target.square().sum() for tiling in tilings]
     localisation = added(adaptive.localisation, changes)
     spread = signals.square().mean(0).sum()
-    # Errors that are a good part of the climate's have no balance to keep, and need the best gain.
-    balanced = 1 / (1 + (spread / len(likelihood) / SMALL_ERROR**2) ** 2)
-    lasting = balanced * spread / (spread + noise.own_variance_bound().sum())
+    lasting = spread / (spread + noise.own_variance_bound().sum())
+    # On a map, a longer length takes in so many more observations that their sampling noise can
+    # lose the state while errors are still large.
+    if min(geometry.sides) > 1:
+        lasting = lasting / (1 + (spread / len(likelihood) / SMALL_ERROR**2) ** 2)
     length = _longest_good(localisation, float(lasting))
     adaptive = replace(adaptive, localisation=localisation, length=length)
     if len(candidates := candidate_layers(geometry)) > 1:
