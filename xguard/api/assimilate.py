@@ -227,7 +227,7 @@ def assimilate(
             write_restart(
                 file, job, outcome.states, int(steps[-1]), inputs.stations.statistics, early
             )
-        result = of_input_type(outcome.result, gridded)
+        result = of_input_type(outcome.result, gridded.original)
         if not feedback:
             return result
         return result, feedback_table(

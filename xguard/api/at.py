@@ -11,8 +11,9 @@ import torch
 import xarray as xr
 from scipy import sparse
 
+from xguard.api.results import of_input_type
 from xguard.arguments import listed, whole_number
-from xguard.grid.axes import UNNAMED, as_dataset
+from xguard.grid.axes import as_dataset
 from xguard.grid.directions import angle, components
 from xguard.grid.gridded import Gridded
 from xguard.grid.output import PROVENANCE_PREFIX, conforming
@@ -115,10 +116,7 @@ def at(
     result.attrs |= {"featureType": wanted.feature} if wanted.feature else {}
     off = f", of which {empty.sum():,} lie outside the ensemble and are NaN" * bool(empty.any())
     announce(f"xguard.at: {len(wanted):,} places{off}", lines)
-    result = conforming(result, "Ensemble")
-    if isinstance(ensemble, xr.DataArray):
-        return result[UNNAMED if ensemble.name is None else ensemble.name].rename(ensemble.name)
-    return result
+    return of_input_type(conforming(result, "Ensemble"), ensemble)
 
 
 def _operator(index: np.ndarray, gridded: Gridded, domain: np.ndarray) -> sparse.csr_array:

@@ -97,4 +97,4 @@ def forecast(
 
     details |= outcome.details | noise_estimate(job, outcome)
     announce_run("forecast", job, runs, np.unique(steps), details, fitted_here=given is None)
-    return of_input_type(outcome.result, gridded)
+    return of_input_type(outcome.result, gridded.original)

@@ -12,8 +12,8 @@ from xguard.arguments import listed
 from xguard.assimilation.model_error import noise_multiple
 from xguard.execution.job import Job, Outcome, Runs
 from xguard.execution.plan import InitialCondition, Run
+from xguard.grid.axes import UNNAMED
 from xguard.grid.clock import Clock
-from xguard.grid.gridded import Gridded
 from xguard.grid.output import as_hindcasts, conforming, label_ensemble
 from xguard.priors.external import DynamicsPrior, EnsemblePrior
 from xguard.summary import announce
@@ -66,9 +66,9 @@ def noise_estimate(job: Job, outcome: Outcome) -> dict[str, str]:
     }
 
 
-def of_input_type(result: xr.Dataset, gridded: Gridded) -> Any:
-    if isinstance(gridded.original, xr.DataArray):
-        return result[gridded.variables[0]].rename(gridded.original.name)
+def of_input_type(result: xr.Dataset, given: xr.Dataset | xr.DataArray) -> Any:
+    if isinstance(given, xr.DataArray):
+        return result[UNNAMED if given.name is None else given.name].rename(given.name)
     return result
 
 

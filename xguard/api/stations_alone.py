@@ -13,11 +13,12 @@ import xarray as xr
 from dask.utils import format_bytes
 
 from xguard.api.period import Period
+from xguard.api.results import of_input_type
 from xguard.arguments import chosen_seed, listed, refuse, whole_number
 from xguard.assimilation.kriging import FEWEST_PLACES, ObservingNetwork, Scattered, Simulation
 from xguard.assimilation.noise import Noise, stream_key
 from xguard.execution.options import DEFAULT_MEMBERS, Chunks, memory_limit
-from xguard.grid.axes import MEMBER_DIMS, NAMES, UNNAMED, as_dataset, bounds_names, find
+from xguard.grid.axes import MEMBER_DIMS, NAMES, as_dataset, bounds_names, find
 from xguard.grid.cleaning import Cleaner
 from xguard.grid.clock import Clock
 from xguard.grid.directions import angle, components, full_turn
@@ -177,10 +178,7 @@ def from_one_image(data: xr.Dataset | xr.DataArray, sampling: Sampling) -> Any:
     announce(
         f"xguard.assimilate: {sampling.members} members of one image, seed {sampling.seed}", lines
     )
-    result = sampling.labelled(result, holed)
-    if isinstance(data, xr.DataArray):
-        return result[UNNAMED if data.name is None else data.name].rename(data.name)
-    return result
+    return of_input_type(sampling.labelled(result, holed), data)
 
 
 def _sampled(

@@ -148,10 +148,9 @@ def read_scattered(
             "Name it, as in ds.rename(step='time'), or drop that variable to use stations alone."
         )
     heights = all(ground_height(part) for part in parts)
-    targets = KrigingTargets.of(places, static, shared, heights=heights)
     if not all("lat" in part for part in parts) and "lat" in places.table:
         places = replace(places, table=places.table.drop_vars(["lat", "lon"]))
-        targets = KrigingTargets.of(places, static, shared, heights=heights)
+    targets = KrigingTargets.of(places, static, shared, heights=heights)
 
     measured = {name: name for part in parts for name in _measured(part, targets)}
     if stray := set((match or {}).values()) - set(measured):
@@ -233,11 +232,10 @@ def _clock(labels: np.ndarray, own: np.ndarray | None) -> Clock:
             "The times of `ds` and of the observations must both be dates, or numbers."
         )
     times, counts = np.unique(labels, return_counts=True)
-    if len(times) == 1 and own is None:
-        return Clock(float(to_numbers(times)[0]), 1.0, times)
     # A few reports at odd times do not set the step.
-    usual = times[counts >= np.median(np.repeat(counts, counts)) / 2]
-    if len(usual) > 1 and np.median(np.repeat(counts, counts)) > 2:
+    typical = np.median(np.repeat(counts, counts))
+    usual = times[counts >= typical / 2]
+    if len(usual) > 1 and typical > 2:
         gaps = np.diff(to_numbers(usual))
         clock = find_clock(usual)[0] if np.median(gaps) < 2 * gaps.min() else None
         index = clock.index_of(own) if clock and own is not None else np.zeros(1)
