@@ -41,6 +41,7 @@ from xguard.observations.window import AssimilationWindow, observed_steps
 from xguard.transform import StateTransform
 
 
+@reusing_memory()
 def assimilate(
     ds: Data,
     obs: Source | Sequence[Source] | None = None,
@@ -127,10 +128,9 @@ def assimilate(
         if stray := [name for name, value in others.items() if value is not None]:
             raise ValueError(f"{stray[0]}= needs a gridded record or a model=. Leave it out.")
         sampling = Sampling.of(members, seed, chunks)
-        with reusing_memory():
-            if obs is None:
-                return from_one_image(ds, sampling)
-            return from_stations_alone(ds, obs, time, sampling, qc=bool(qc), **reading)
+        if obs is None:
+            return from_one_image(ds, sampling)
+        return from_stations_alone(ds, obs, time, sampling, qc=bool(qc), **reading)
 
     # Open the grid and the model.
     ds = on_valid_times(ds) if isinstance(model, Dynamics) else ds

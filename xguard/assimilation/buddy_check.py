@@ -1,5 +1,8 @@
 """The background and buddy check: reject what is far from the forecast, given its neighbours."""
 
+from collections.abc import Callable
+from functools import cache, partial
+
 import torch
 from torch import Tensor
 
@@ -47,7 +50,7 @@ def buddy_check(
         total = correlation * deviation * deviation[:, None] + likelihood.error_among(rows)
         total.diagonal().mul_(1 + 1e-6)
         own = innovation[rows].double()
-        support = _support(own / total.diagonal().sqrt(), correlation)
+        support = cache(partial(_support, own / total.diagonal().sqrt(), correlation))
         rejected[rows], latest = _reject_in_turn(total, own, tolerance[rows], support, recent)
         scores.append(latest)
     latest = torch.cat([recent[:0], *scores]).sort().values
@@ -67,7 +70,11 @@ def _support(scores: Tensor, correlation: Tensor) -> Tensor:
 
 
 def _reject_in_turn(
-    covariance: Tensor, innovation: Tensor, tolerance: Tensor, support: Tensor, recent: Tensor
+    covariance: Tensor,
+    innovation: Tensor,
+    tolerance: Tensor,
+    support: Callable[[], Tensor],
+    recent: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Reject the worst, and judge the rest without it, since it makes its buddies look bad."""
     precision = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
@@ -76,9 +83,11 @@ def _reject_in_turn(
         diagonal = precision.diagonal().clamp_min(1e-300)
         left_out = precision @ torch.where(rejected, 0, innovation) / diagonal
         scores = torch.where(rejected, scores, left_out.abs() * diagonal.sqrt())
-        typical = torch.cat([recent, scores]).median() / MEDIAN_INNOVATION
-        limit = LIMIT * tolerance * torch.maximum(typical, support / 1.5).clamp_min(1)
         excess = torch.where(~rejected & (left_out.abs() > LEAST_INNOVATION), scores, 0)
+        if not bool((excess > LIMIT * tolerance).any()):  # The limit below is never smaller.
+            break
+        typical = torch.cat([recent, scores]).median() / MEDIAN_INNOVATION
+        limit = LIMIT * tolerance * torch.maximum(typical, support() / 1.5).clamp_min(1)
         if not bool((suspect := excess > limit).any()):
             break
         worst = (excess * suspect).argmax()

@@ -64,7 +64,7 @@ class Coupled(Filter):
             )
             likelihood, linear, state = update.prepared(likelihood, state)
         if not likelihood:
-            state = self._keeping(state, reduced.analysis() if reduced else None, prior)
+            state = state.adapted(reduced_covariance=reduced.analysis() if reduced else None)
             if not (belief and (adapted or step.likelihood)):
                 return state, executor(
                     prior, SampledForecast(history, step.phase, step.time, noise)
@@ -76,14 +76,23 @@ class Coupled(Filter):
         adaptive = replace(state.adaptive, reduced_covariance=None)
         # Members that were each given their own values have nothing to tell each other.
         sharing = self.couples and len(likelihood.values) == 1
+        together = sharing and members >= FEWEST_MEMBERS
+        # A crowded frame perturbs its observations in both stages, so one solve serves the two.
+        crowded = len(linear) > linalg.DIRECT_LIMIT and not likelihood.nonlinear
+        if belief and together and crowded and step.known is None and bool(means.diff(dim=0).any()):
+            normal = centred(noise.at(step.time, Purpose.TRANSITION))
+            drawn = modulated(prior.covariance, moments).sample(normal)
+            (*past, frame), adaptive = update(linear, projected, None, adaptive, drawn)
+            return replace(state.revised(past, self.lag), adaptive=adaptive), frame
         if sharing and (reduced or belief or members >= FEWEST_MEMBERS):
             (*past, means), adaptive = update(linear, projected, reduced, adaptive)
             state = state.revised(past, self.lag)
-        state = self._keeping(replace(state, adaptive=adaptive), adaptive.reduced_covariance, prior)
+        state = replace(state, adaptive=adaptive)
 
-        if likelihood.nonlinear or likelihood.size > prior.geometry.size:
+        if likelihood.nonlinear:
             projected = ProjectedCovariance(likelihood.given_earlier(past), covariance)
-        together = sharing and members >= FEWEST_MEMBERS
+        elif likelihood.size > prior.geometry.size:
+            projected = projected.with_values(likelihood.given_earlier(past).values)
         if not belief:
             history, own = state.history[:, -prior.order :], projected.likelihood
             draws = SampledForecast(
@@ -109,19 +118,11 @@ class Coupled(Filter):
         if (modes := modes_of(prior, max(frames, self.reach))) is None:
             return None
         if errors is None or len(errors) % modes.rank or errors.shape[1] != frames * modes.rank:
-            return ReducedRankFilter.like(modes, state.history).forecast(frames)
-        return ReducedRankFilter(modes, errors).forecast(frames)
-
-    def _keeping(self, state: State, errors: Tensor | None, prior: Prior) -> State:
-        """Keep the reduced-rank covariance `errors` of the frames that the next step can change."""
-        held = state.history.shape[1]
-        modes = None if errors is None else modes_of(prior, max(held, self.reach))
-        if errors is None or modes is None:
-            return state.adapted(reduced_covariance=None)
-        frames = held + (held < self.reach)
-        lag = min(self.lag, MOST_VALUES // (frames * modes.rank**2))
-        rows, columns = max(frames, lag) * modes.rank, frames * modes.rank
-        return state.adapted(reduced_covariance=errors[-rows:, -columns:])
+            errors = modes.like(state.history)
+        # Only the covariance of frames that the next step can change is kept.
+        held = frames + (frames < self.reach)
+        lag = min(self.lag, MOST_VALUES // (held * modes.rank**2))
+        return ReducedRankFilter(modes, modes.forecast(errors, frames), (max(held, lag), held))
 
 
 def _common_noise(prior: Prior, moments: Tensor) -> tuple[Tensor | None, Covariance]:

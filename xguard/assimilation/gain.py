@@ -96,41 +96,47 @@ class SampledCovariance(ObservedCovariance):
 
     def increments(self, weights: Tensor, frames: Sequence[Tensor]) -> Tensor:
         """Return P Aᵀ w for each of `frames` (members, state), as (frames, batch, state)."""
-        (tiling, layers), stacked = self.localisation, torch.stack(list(frames), 1)
-        anomalies = (stacked - stacked.mean(0)).div_(math.sqrt(len(stacked) - 1))
-        shape = layers.shape[1], len(tiling.index), len(stacked), len(weights)
-        transforms, table = anomalies.new_zeros(shape), weights.T.contiguous()
+        (tiling, layers), members = self.localisation, len(frames[0])
+        shape = layers.shape[1], len(tiling.index), members, len(weights)
+        transforms, table = frames[0].new_zeros(shape), weights.T.contiguous()
+        table = table.float() if len(table) > linalg.DIRECT_LIMIT else table
         for level in self.observed.patches:
             assert isinstance(level, Patches)
-            transforms.flatten(0, 1)[level.tiles] = (
-                level.project(table).view(-1, *shape[2:]).float()
-            )
-        fields = anomalies.unflatten(2, (len(layers), -1))
-        if len(transforms) == 1:
-            return _transformed(fields, transforms[0], tiling).flatten(2)
-        changes = fields.new_zeros(len(frames), len(weights), *fields.shape[2:])
-        for own, shares in zip(transforms, layers.T, strict=True):
-            inside = shares.nonzero()[:, 0]
-            within = fields[:, :, inside] * shares[inside, None]
-            changes.index_add_(2, inside, _transformed(within, own, tiling))
-        return changes.flatten(2)
+            projected = level.project(table).view(-1, *shape[2:]) / math.sqrt(members - 1)
+            transforms.flatten(0, 1)[level.tiles] = projected.float()
+        if shape[:2] == (1, 1):
+            return torch.stack([transforms[0, 0].T @ (own - own.mean(0)) for own in frames])
+        fields = [frame.view(members, len(layers), -1) for frame in frames]
+        return _transformed(fields, transforms, self.localisation).flatten(2)
 
 
-def _transformed(fields: Tensor, transforms: Tensor, tiling: Tiling) -> Tensor:
-    """Mix `fields` (members, frames, channels, cells) by `transforms` (tiles, members, batch)."""
-    (count, batch), (tiles, shares) = transforms.shape[1:], tiling.by_cell
-    if len(transforms) == 1:
-        return (transforms[0].T @ fields.flatten(1)).view(batch, *fields.shape[1:]).transpose(0, 1)
-    by_cell = fields.flatten(1, 2)
-    changes = fields.new_zeros(len(tiles), by_cell.shape[1], batch)
-    reached = (transforms.flatten(1).any(1)[tiles] & (shares > 0)).any(1).nonzero()[:, 0]
-    for own in pieces(reached, count * max(batch, by_cell.shape[1])):
-        local = F.embedding_bag(
-            tiles[own], transforms.flatten(1), mode="sum", per_sample_weights=shares[own]
-        )
-        anomalies = by_cell.index_select(2, own).permute(2, 1, 0).contiguous()
-        changes[own] = anomalies @ local.view(len(own), count, -1)
-    return changes.permute(2, 1, 0).reshape(batch, *fields.shape[1:]).transpose(0, 1)
+def _transformed(fields: list[Tensor], transforms: Tensor, localisation: Localisation) -> Tensor:
+    """Mix the anomalies of each of `fields` (members, channels, cells), a few cells at a time.
+
+    `transforms` is (layers, tiles, members, batch). Returns (frames, batch, channels, cells).
+    """
+    (tiles, shares), layers = localisation.tiling.by_cell, localisation.layers
+    members, batch = transforms.shape[2:]
+    changes = fields[0].new_zeros(len(fields), batch, *fields[0].shape[1:])
+    used = transforms.flatten(2).any(2)
+    channels = [own.nonzero()[:, 0] for own in layers.T]
+    reached = (used.any(0)[tiles] & (shares > 0)).any(1).nonzero()[:, 0]
+    for own in pieces(reached, 4 * members * max(batch, len(fields) * len(layers))):
+        values = torch.stack([field.index_select(2, own) for field in fields])
+        anomalies = (values - values.mean(1, keepdim=True)).permute(3, 2, 0, 1).contiguous()
+        total = anomalies.new_zeros(*anomalies.shape[:3], batch)
+        for transform, weight, inside in zip(transforms, layers.T, channels, strict=True):
+            local = F.embedding_bag(
+                tiles[own], transform.flatten(1), mode="sum", per_sample_weights=shares[own]
+            ).view(len(own), members, batch)
+            if len(transforms) == 1:
+                total = (anomalies.flatten(1, 2) @ local).view_as(total)
+            else:
+                within = anomalies[:, inside] * weight[inside, None, None]
+                mixed = (within.flatten(1, 2) @ local).unflatten(1, within.shape[1:3])
+                total.index_add_(1, inside, mixed)
+        changes[..., own] = total.permute(2, 3, 1, 0)
+    return changes
 
 
 @dataclass(frozen=True)
@@ -187,11 +193,6 @@ class Gain:
 
         `time_localisation` scales the ensemble's part of each, from the forecast back.
         """
-        changes = [frame.new_zeros(len(weights), frame.shape[1]) for frame in frames]
-        if self.exact:
-            linear = self.exact.increments(weights).unbind(1)
-            for change, exact in zip(changes[::-1], linear[::-1], strict=False):
-                change.add_(exact, alpha=1 - self.share)
         if self.sampled:
             factors = chain(
                 time_localisation, repeat(time_localisation[-1] if time_localisation else 1.0)
@@ -199,9 +200,15 @@ class Gain:
             # The gain counts on the frames that are observed to move in full.
             reached = self.sampled.likelihood.size // frames[0].shape[1]
             factors = chain([1.0] * reached, islice(factors, reached, None))
-            sampled = self.sampled.increments(weights, frames).unbind()
-            for change, own, factor in zip(changes[::-1], sampled[::-1], factors, strict=False):
-                change.add_(own, alpha=self.share * factor)
+            changes = list(self.sampled.increments(weights, frames))
+            for change, factor in zip(changes[::-1], factors, strict=False):
+                change.mul_(self.share * factor)
+        else:
+            changes = [frame.new_zeros(len(weights), frame.shape[1]) for frame in frames]
+        if self.exact:
+            linear = self.exact.increments(weights).unbind(1)
+            for change, exact in zip(changes[::-1], linear[::-1], strict=False):
+                change.add_(exact, alpha=1 - self.share)
         return changes
 
 

@@ -64,9 +64,9 @@ def rtps(before: Tensor, after: Tensor, relaxation: float) -> Tensor:
     if not relaxation:
         return after
     anomalies = after - after.mean(0)
-    old, new = (before - before.mean(0)).square().sum(0), anomalies.square().sum(0)
+    old, new = (before - before.mean(0)).square_().sum(0), anomalies.square().sum(0)
     factor = ((old + 1e-30) / (new + 1e-30)).clamp(1, 1e4) ** (relaxation / 2)
-    return after + (factor - 1) * anomalies
+    return anomalies.mul_(factor - 1).add_(after)
 
 
 def inflated_parameters(values: Tensor, earlier: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from xguard.grid.neighbourhoods import Neighbourhoods
 from xguard.priors.covariance import Normal
+from xguard.priors.covariance_levels import sparse_product
 
 Function = Callable[[Tensor], Tensor]
 """A map from the variables at some places (..., variables), in the data's units, to values."""
@@ -144,6 +145,10 @@ class Likelihood:
         """Return A x, from (batch, state) to (batch, count). It is differentiable."""
         terms = states.index_select(1, self.columns) * self.weights
         return terms.new_zeros(len(states), len(self)).index_add(1, self.rows, terms)
+
+    def of_table(self, table: Tensor) -> Tensor:
+        """Return A X, from (state, batch) to (count, batch). Rows are quicker to gather."""
+        return sparse_product(self.rows, self.columns, self.weights, table, len(self))
 
     def adjoint(self, values: Tensor) -> Tensor:
         """Return Aᵀ v, from (batch, count) to (batch, state)."""

@@ -5,6 +5,7 @@ conjugate gradients with local solves as the preconditioner.
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Protocol
@@ -16,7 +17,6 @@ from xguard.assimilation.likelihood import Likelihood
 from xguard.grid.neighbourhoods import neighbourhoods
 from xguard.krylov import conjugate_gradients
 from xguard.priors.covariance import Covariance, Normal
-from xguard.priors.covariance_levels import sparse_product
 
 # Up to this many observations in a frame, their covariance is formed and factored.
 DIRECT_LIMIT = 3000
@@ -44,7 +44,9 @@ class ObservedCovariance:
     observed: Covariance
 
     def __call__(self, values: Tensor) -> Tensor:
-        return self.observed(values.double())
+        # The increments are in single precision, so an iterative solve gains nothing from more.
+        iterative = len(self.likelihood) > DIRECT_LIMIT
+        return self.observed(values.float() if iterative else values.double()).double()
 
     @cached_property
     def matrix(self) -> Tensor:
@@ -88,23 +90,28 @@ class ProjectedCovariance(ObservedCovariance):
         self._is_small &= len(likelihood) <= DIRECT_LIMIT
 
     @cached_property
-    def _cross(self) -> Tensor:
-        """A C, for a covariance that is small enough to form."""
-        own, whole = self.likelihood, self.covariance.unscaled()
-        rows = sparse_product(own.rows, own.columns, own.weights, whole, len(own))
-        return rows.mul_(self.covariance.multiple)
+    def _small(self) -> tuple[Tensor, Tensor]:
+        """A C and A C Aᵀ without the multiple, for a covariance that is small enough to form."""
+        own = self.likelihood
+
+        def form() -> tuple[Tensor, Tensor]:
+            cross = own.of_table(self.covariance.unscaled())
+            return cross, own.of_table(cross.T)
+
+        return self.covariance.through(
+            "matrices", (own.rows, own.columns, own.weights), len(own), form
+        )
 
     @cached_property
     def matrix(self) -> Tensor:
-        if not self._is_small:
-            return self.observed.dense()
-        own = self.likelihood
-        return own(self._cross)
+        return (
+            self.covariance.multiple * self._small[1] if self._is_small else self.observed.dense()
+        )
 
     def __call__(self, values: Tensor) -> Tensor:
         if self.likelihood.weights.ndim > 1:  # Each member has its own A.
             return self.likelihood(self.cross_covariance(values))
-        return self.observed(values.double())
+        return super().__call__(values)
 
     @cached_property
     def observed(self) -> Covariance:  # type: ignore[override]
@@ -115,7 +122,7 @@ class ProjectedCovariance(ObservedCovariance):
     def cross_covariance(self, values: Tensor) -> Tensor:
         """Return C Aᵀ v, from (batch, count) to (batch, state)."""
         if self._is_small:
-            return (values.double() @ self._cross).float()
+            return (self.covariance.multiple * values.double() @ self._small[0]).float()
         return self.covariance(self.likelihood.adjoint(values))
 
     def errors(self, normal: Normal) -> Tensor:
@@ -137,6 +144,12 @@ class ProjectedCovariance(ObservedCovariance):
         other = ProjectedCovariance(replace(self.likelihood, variance=variance), self.covariance)
         return self._sharing(other, 1)
 
+    def with_values(self, values: Tensor) -> "ProjectedCovariance":
+        """Return the same for other observed `values`, with all that has been factored."""
+        other = copy(self)
+        other.likelihood = replace(self.likelihood, values=values)
+        return other
+
     def times(self, factor: float) -> "ProjectedCovariance":
         """Return the same for a multiple of C."""
         if factor == 1:
@@ -147,11 +160,9 @@ class ProjectedCovariance(ObservedCovariance):
     def _sharing(self, other: "ProjectedCovariance", factor: float) -> "ProjectedCovariance":
         """Spare `other`, which is `factor` times this one, the work of forming its own."""
         if self._is_small:
-            other._cross = factor * self._cross
+            other._small = self._small
         else:
             other.observed = self.observed.times(factor)
-        if len(self.likelihood) <= DIRECT_LIMIT:
-            other.matrix = factor * self.matrix
         return other
 
     def solve(self, share: float, innovation: Tensor) -> Tensor:

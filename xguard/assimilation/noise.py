@@ -64,17 +64,17 @@ class Noise:
 
     def at(self, time: int, purpose: Purpose) -> Normal:
         """Return the members' streams for this valid `time` and `purpose`."""
-        pairs = zip_longest(self.members, self.ahead, fillvalue=0)
-        states = [
-            _state((0, 0, purpose, (time + ahead) % 2**64), (self.seed, key))
-            for key, ahead in pairs
-        ]
-        # Making a generator for each member would cost as much as a small network does.
-        generator = np.random.Generator(bits := np.random.Philox(_ANY_SEED))
-
+        states: list[Any] = []
         counts: list[int] = []
 
         def draw(count: int, *, advance: bool) -> np.ndarray:
+            if not states:  # Many streams are never drawn from, so they are set up only now.
+                states.extend(
+                    _state((0, 0, purpose, (time + ahead) % 2**64), (self.seed, key))
+                    for key, ahead in zip_longest(self.members, self.ahead, fillvalue=0)
+                )
+            # Making a generator for each member would cost as much as a small network does.
+            generator = np.random.Generator(bits := np.random.Philox(_ANY_SEED))
             values = np.empty((len(states), count), np.float32)
             for member, row in enumerate(values):
                 bits.state = states[member]

@@ -40,8 +40,9 @@ class Modes:
     def __init__(self, prior: Prior, basis: Tensor) -> None:
         self.basis, self.rank, self.memory = basis, len(basis), prior.memory
         self.shares = blend_weights(prior)
-        self.noise_images = prior.covariance(basis)
-        noise = (self.noise_images @ basis.T).double()
+        # These are the basis and its product with Q, side by side, as (state, 2 * modes).
+        self.table = torch.cat([basis, prior.covariance(basis)]).T.contiguous()
+        noise = (basis @ self.table[:, self.rank :]).double()
         self.noise = (noise + noise.T) / 2 + JITTER * noise.diag().diag()
         self.ceiling = LARGEST_VARIANCE * float(prior.geometry.active.sum())
         order = prior.order
@@ -60,6 +61,27 @@ class Modes:
             if float(total[-self.rank :, -self.rank :].trace()) > self.ceiling:
                 break
             total, step = total + step.T @ total @ step, step @ step
+        return total
+
+    def like(self, history: Tensor) -> Tensor:
+        """Return the climate's covariance, shrunk to the spread of each frame of `history`."""
+        size, rank = len(self.dynamics), self.rank
+        anomalies = (history - history[:1])[:, -(size // rank) :] @ self.basis.T
+        spread = anomalies.double().var(0).sum(1)
+        if not bool(spread.any()):
+            return spread.new_zeros(size, size)
+        factor = (spread / self.climate[-rank:, -rank:].trace()).sqrt().repeat_interleave(rank)
+        return factor[:, None] * self.climate * factor
+
+    def forecast(self, errors: Tensor, frames: int) -> Tensor:
+        """Append the next frame's mean to `errors`, after at least `frames` frames on both axes."""
+        size, rank = self.dynamics.shape
+        rows, columns = (max(0, frames * rank - own) for own in errors.shape)
+        total = F.pad(errors, (columns, rank, rows, rank))
+        total[:-rank, -rank:] = cross = total[:-rank, -size - rank : -rank] @ self.dynamics
+        total[-rank:, :-rank] = cross[rank - total.shape[1] :].T
+        own = self.dynamics.T @ cross[-size:]
+        total[-rank:, -rank:] = (own + own.T) / 2
         return total
 
 
@@ -112,43 +134,25 @@ def _basis(prior: Prior, frames: int) -> Tensor | None:
 class ReducedRankFilter:
     """The covariance `errors`, in `modes`, of some past frames with the last few of them.
 
-    Frames run from the oldest along both axes.
+    Frames run from the oldest along both axes, and end in a forecast without its noise. The next
+    step needs only the latest of them, whose numbers on the two axes are `kept`.
     """
 
     modes: Modes
     errors: Tensor
-
-    @classmethod
-    def like(cls, modes: Modes, history: Tensor) -> "ReducedRankFilter":
-        """Start from the climate's covariance, shrunk to the spread of each frame of `history`."""
-        size, rank = len(modes.dynamics), modes.rank
-        anomalies = (history - history[:1])[:, -(size // rank) :] @ modes.basis.T
-        spread = anomalies.double().var(0).sum(1)
-        if not bool(spread.any()):
-            return cls(modes, spread.new_zeros(size, size))
-        factor = (spread / modes.climate[-rank:, -rank:].trace()).sqrt().repeat_interleave(rank)
-        return cls(modes, factor[:, None] * modes.climate * factor)
-
-    def forecast(self, frames: int) -> "ReducedRankFilter":
-        """Append the mean of the next frame, after at least `frames` frames on both axes."""
-        dynamics, wanted = self.modes.dynamics, frames * self.modes.rank
-        rows, columns = (max(0, wanted - size) for size in self.errors.shape)
-        errors = F.pad(self.errors, (columns, 0, rows, 0))
-        cross = errors[:, -len(dynamics) :] @ dynamics
-        own = dynamics.T @ cross[-len(dynamics) :]
-        last = torch.cat([cross[-errors.shape[1] :].T, (own + own.T) / 2], 1)
-        return ReducedRankFilter(self.modes, torch.cat([torch.cat([errors, cross], 1), last]))
+    kept: tuple[int, int]
 
     def analysis(
         self, projected: "ProjectedModes | None" = None, noise: ProjectedCovariance | None = None
     ) -> Tensor:
-        """Return a forecast's `errors` once its noise is added and these observations are used."""
-        errors, rank = self.errors.clone(), self.modes.rank
+        """Return the kept `errors` once the noise is added and these observations are used."""
+        rank = self.modes.rank
+        errors = self.errors[-self.kept[0] * rank :, -self.kept[1] * rank :].clone()
         multiple = noise.covariance.multiple if noise else 1
         errors[-rank:, -rank:] += multiple * self.modes.noise
         if projected and noise:
-            cross = projected.cross.clone()
-            cross[-rank:] += multiple * noise.likelihood(self.modes.noise_images)
+            cross = projected.cross[-len(errors) :].clone()
+            cross[-rank:] += multiple * projected.noise_cross
             root = cholesky([(1.0, noise), (1.0, projected)])
             whitened = torch.linalg.solve_triangular(root.T, cross, upper=True, left=False)
             errors.addmm_(whitened, whitened[-errors.shape[1] :].T, alpha=-1)
@@ -162,8 +166,10 @@ class ProjectedModes:
     def __init__(self, likelihood: Likelihood, reduced: ReducedRankFilter) -> None:
         self.likelihood, self.basis = likelihood, reduced.modes.basis
         self.shares, size = reduced.modes.shares, self.basis.shape[1]
-        backs = reversed(range(likelihood.size // size))
-        operator = torch.cat([likelihood.of_frame(k, size)(self.basis) for k in backs]).double()
+        backs, rank = reversed(range(likelihood.size // size)), len(self.basis)
+        seen = [likelihood.of_frame(k, size).of_table(reduced.modes.table).T for k in backs]
+        operator = torch.cat([own[:rank] for own in seen]).double()
+        self.noise_cross = seen[-1][rank:]
         self.cross = reduced.errors[:, -len(operator) :] @ operator
         self.matrix = operator.T @ self.cross[-len(operator) :]
 

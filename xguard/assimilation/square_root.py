@@ -26,7 +26,7 @@ from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
 from xguard.assimilation.localisation import best, chosen, time_localisation, tune
 from xguard.assimilation.model_error import noise_evidence, noise_multiple
-from xguard.assimilation.noise import Noise, Purpose
+from xguard.assimilation.noise import Noise, Purpose, centred
 from xguard.assimilation.nonlinear import linearised
 from xguard.assimilation.observation_error import (
     differenced,
@@ -170,10 +170,13 @@ class SquareRootUpdate:
         shape: ProjectedCovariance,
         reduced: ReducedRankFilter | None,
         adaptive: AdaptiveState,
+        step_noise: Tensor | None = None,
     ) -> tuple[list[Tensor], AdaptiveState]:
         """Return the updated `frames`, and what the filter has then learned.
 
-        `shape` is A `covariance` Aᵀ. `reduced`, if any, has been forecast to this step.
+        `shape` is A `covariance` Aᵀ. `reduced`, if any, has been forecast to this step. Members
+        that differ may bring their draws of q as `step_noise`. Those are then updated by the same
+        solve, and added to the forecast.
         """
         forecast, noise = self.reached(likelihood), shape.times(self.multiple(adaptive))
         members, innovation = len(forecast), likelihood.values - likelihood(forecast.flatten(1))
@@ -236,7 +239,13 @@ class SquareRootUpdate:
             return list(self.frames), adaptive
 
         gain = replace(gain, noise=noise)
-        weights = gain.weights(innovation, self.noise.at(self.time, Purpose.UPDATE))
+        normal = self.noise.at(self.time, Purpose.UPDATE)
+        if step_noise is None:
+            weights = gain.weights(innovation, normal)
+        else:
+            step_noise = step_noise * self.multiple(adaptive) ** 0.5
+            errors = noise.likelihood.errors(centred(normal))
+            weights = linalg.solve(gain.terms, innovation + errors - noise.likelihood(step_noise))
         in_time = time_localisation(adaptive, members, prior)
         increments = gain.increments(weights, self.frames, in_time)
         # Only the ensemble's part of the gain has sampling error to make up for.
@@ -257,4 +266,6 @@ class SquareRootUpdate:
                 monitor = monitor.following(innovations.mean, pattern, variance, vigilance)
                 drift = drift + DRIFT_RETENTION * adaptive.drift
             adaptive = replace(adaptive, monitor=monitor, drift=drift)
+        if step_noise is not None:
+            updated[-1] = updated[-1] + step_noise + noise.cross_covariance(weights)
         return updated, replace(adaptive, updates=adaptive.updates + 1)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -23,7 +24,8 @@ from xguard.priors.storage import section
 DENSE_LIMIT = 2048  # Up to this many state elements, a covariance is kept whole.
 SCATTERING_COST = 100  # Adding to a scattered element costs about this many multiplications.
 
-_latest: WeakKeyDictionary[nn.Module, tuple[tuple[Tensor, ...], "Covariance"]] = WeakKeyDictionary()
+T = TypeVar("T")
+_latest: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
 Normal = Callable[[int], Tensor]
@@ -119,31 +121,46 @@ class Covariance(nn.Module):
     def observed(self, rows: Tensor, columns: Tensor, weights: Tensor, count: int) -> "Covariance":
         """Return the covariance of A x, if A has `count` rows and `weights` at (`rows`, `columns`).
 
-        Its factor A F is in float64, and its size follows the rows of A and not the state.
+        The size of its factor A F follows the rows of A and not the state.
         """
-        # A step asks several times, and a fixed network of stations asks the same at every step.
-        asked, observed = _latest.get(self.levels, ((), self))
-        operator = rows, columns, weights
-        alike = asked and observed.size == count and asked[0].device == rows.device
-        if not (alike and all(map(torch.equal, asked, operator))):
-            observed = self._observed(rows, columns, weights, count)
-            _latest[self.levels] = operator, observed
-        return observed.times(self.multiple)
+        return self.through(
+            "factor",
+            (rows, columns, weights),
+            count,
+            lambda: observed_through(self._touched(columns), rows, weights, count),
+        ).times(self.multiple)
 
-    def _observed(self, rows: Tensor, columns: Tensor, weights: Tensor, count: int) -> "Covariance":
-        touched = [level.rows(columns, self.size) for level in self.patches]
+    def through(
+        self, name: str, operator: tuple[Tensor, ...], count: int, form: Callable[[], T]
+    ) -> T:
+        """Return what `form` makes of this covariance and an `operator` with `count` rows.
+
+        A step asks several times, and a fixed network of stations asks the same at every step, so
+        the latest answer of each `name` is kept.
+        """
+        latest = _latest.setdefault(self.levels, {})
+        asked, size, answer = latest.get(name, ((), -1, None))
+        alike = size == count and asked[0].device == operator[0].device
+        if not (alike and all(map(torch.equal, asked, operator))):
+            latest[name] = operator, count, (answer := form())
+        return cast(T, answer)
+
+    def _touched(self, elements: Tensor) -> list[FactorRows]:
+        touched = [level.rows(elements, self.size) for level in self.patches]
         if self.white:  # Each element's noise is a tile of its own.
-            every = torch.arange(len(columns), device=columns.device)
-            ones = torch.ones_like(weights)
-            touched.append(FactorRows(every, columns, ones, columns, self.nugget[:, None]))
-        return observed_through(touched, rows, weights, count)
+            every = torch.arange(len(elements), device=elements.device)
+            ones = self.nugget.new_ones(len(elements))
+            touched.append(FactorRows(every, elements, ones, elements, self.nugget[:, None]))
+        return touched
 
     def among(self, elements: Tensor) -> "Covariance":
         """Return the covariance of these `elements` alone."""
+        # A few elements have little in each level, so levels of one rank are packed together.
+        touched = sorted(self._touched(elements), key=_rank)
+        joined = [_joined(list(alike)) for _, alike in groupby(touched, _rank)]
         rows = torch.arange(len(elements), device=elements.device)
-        return self._observed(rows, elements, torch.ones_like(rows).float(), len(rows)).times(
-            self.multiple
-        )
+        ones = self.nugget.new_ones(len(rows))
+        return observed_through(joined, rows, ones, len(rows)).times(self.multiple)
 
     def dense(self) -> Tensor:
         """Form the matrix of a covariance that is whole, or that `observed` or `among` gave."""
@@ -158,7 +175,7 @@ class Covariance(nn.Module):
     def blocks(self, index: Tensor) -> Tensor:
         """Return the `unscaled` matrix among each row of `index`."""
         if "index" not in self.formed or not torch.equal(self.formed["index"], index):
-            blocks = self.nugget.new_empty(*index.shape, index.shape[1])
+            blocks = self.nugget.new_empty(*index.shape, index.shape[1], dtype=torch.float64)
             for block, rows in zip(blocks, index, strict=True):
                 block.copy_(self.among(rows).unscaled())
             self.formed.update(index=index, blocks=blocks)
@@ -212,7 +229,23 @@ def observed_through(
 ) -> Covariance:
     """Return the covariance A F Fᵀ Aᵀ, given the rows of F that are `touched` by A's entries."""
     levels = [patches for own in touched for patches in _packed(own, rows, weights, count)]
-    return Covariance(levels, weights.new_zeros(count, dtype=torch.float64))
+    return Covariance(levels, weights.new_zeros(count, dtype=torch.float32))
+
+
+def _rank(rows: FactorRows) -> int:
+    return rows.table.shape[1]
+
+
+def _joined(parts: Sequence[FactorRows]) -> FactorRows:
+    """Join rows of one rank, and keep the tiles of each part apart."""
+    table = torch.cat([own.table.index_select(0, own.row) for own in parts])
+    return FactorRows(
+        torch.cat([own.place for own in parts]),
+        torch.cat([own.tile * len(parts) + number for number, own in enumerate(parts)]),
+        torch.cat([own.weight for own in parts]),
+        torch.arange(len(table), device=table.device),
+        table,
+    )
 
 
 def _packed(own: FactorRows, rows: Tensor, weights: Tensor, count: int) -> Iterator[Patches]:
@@ -221,7 +254,7 @@ def _packed(own: FactorRows, rows: Tensor, weights: Tensor, count: int) -> Itera
     if not len(keys):
         return
     weights = weights[own.place] * own.weight
-    factor = sparse_product(group, own.row, weights, own.table, len(keys)).double()
+    factor = sparse_product(group, own.row, weights, own.table, len(keys))
     sizes = (keys // count).unique_consecutive(return_counts=True)[1]
     firsts, classes = sizes.cumsum(0) - sizes, sizes.log2().ceil()
     for own in (classes == each for each in classes.unique()):

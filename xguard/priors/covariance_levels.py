@@ -63,7 +63,7 @@ class Patches(Level):
 
     def project(self, table: Tensor) -> Tensor:
         parts = [
-            self.factor[tiles].mT @ F.embedding(self.index[tiles], table)
+            self.factor[tiles].to(table).mT @ F.embedding(self.index[tiles], table)
             for tiles in self._groups(table.shape[1])
         ]
         return torch.cat(parts).flatten(0, 1)
@@ -71,7 +71,7 @@ class Patches(Level):
     def expand(self, coefficients: Tensor, total: Tensor) -> None:
         by_tile = coefficients.unflatten(0, (len(self.factor), -1))
         for tiles in self._groups(total.shape[1]):
-            local = self.factor[tiles] @ by_tile[tiles]
+            local = self.factor[tiles].to(total) @ by_tile[tiles]
             total.index_add_(0, self.index[tiles].flatten(), local.flatten(0, 1))
 
     def _groups(self, batch: int) -> list[slice]:

@@ -14,11 +14,10 @@ from torch import Tensor
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import bumps
 from xguard.priors.covariance_levels import Separable
-from xguard.priors.linear_systems import invert
 
 FINEST = 0.75  # The shortest length is this share of the spacing.
 SAMPLE = 48  # The likelihood is that of independent samples of this many cells.
-ITERATIONS = 30
+ITERATIONS, CONVERGED = 30, 1e-5
 NEGLIGIBLE = 1e-4  # A term with less than this share of the variance is left out.
 LEAST_WHITE = 1e-6  # This share of white noise keeps the covariance of a smooth field regular.
 
@@ -91,10 +90,14 @@ def likeliest_weights(
     for _ in range(ITERATIONS):
         total = torch.tensordot(weights, terms, 1) + fixed
         total.diagonal(dim1=1, dim2=2).add_(LEAST_WHITE * weights.sum())
-        inverse = invert(total)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(total))
         observed = terms.flatten(1) @ (inverse @ moments @ inverse).flatten()
         expected = terms.flatten(1) @ inverse.flatten()
-        weights = weights * (observed / expected).nan_to_num().clamp_min(0) ** 0.8
+        change = weights * ((observed / expected).nan_to_num().clamp_min(0) ** 0.8 - 1)
+        weights = weights + change
+        # This is the gain in the log likelihood of one value, to first order.
+        if float(change @ (observed - expected)) < CONVERGED * total.shape[:2].numel():
+            break
     return weights
 
 
