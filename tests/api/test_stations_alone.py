@@ -205,6 +205,8 @@ def test_refusals_name_the_remedy(stations):
     used, places, _ = split(stations)
     with pytest.raises(ValueError, match="at least 5"):
         places.guard.assimilate(used.isel(station=slice(3)))
+    with pytest.raises(ValueError, match="at most 100,000"):
+        places.guard.assimilate(used, members=10**6, chunks="auto")
     with pytest.raises(ValueError, match="lag= needs a gridded record"):
         places.guard.assimilate(used, lag=0)
     field = xr.Dataset({"tas": (("lat", "lon"), np.eye(3))}, {"lat": [1, 3, 5], "lon": [1, 3, 5]})

@@ -51,13 +51,14 @@ def test_rain_moves_on_with_a_wind_that_the_record_never_had(nowcaster):
     assert wet[0] == pytest.approx(wet[1], rel=0.3)
 
 
-def test_a_network_that_loses_rain_is_calibrated_to_keep_the_records_amount(monkeypatch):
-    cut_off, record = TransportStep._cut_off, showers(24, 8, 0).rain
+@pytest.mark.parametrize("lead", [4, 12])
+def test_a_network_that_loses_rain_is_calibrated_to_keep_the_records_amount(monkeypatch, lead):
+    cut_off, record = TransportStep._cut_off, showers(24, 4 + lead, 0).rain
     monkeypatch.setattr(TransportStep, "_cut_off", lambda s, m, *own: cut_off(s, 0.9 * m, *own))
     model = record.guard.fit(steps=1, seed=0, architecture=xguard.Architecture(4))
 
     def amount():
-        result = record[:, :4].guard.forecast(4, model=model, members=4, seed=0)
+        result = record[:, :4].guard.forecast(lead, model=model, members=4, seed=0)
         return float(result.mean() / record[:, 4:].mean())
 
     assert amount() == pytest.approx(1, abs=0.06)

@@ -17,7 +17,7 @@ from xguard.grid.axes import as_dataset
 from xguard.grid.directions import angle, components
 from xguard.grid.gridded import Gridded
 from xguard.grid.output import PROVENANCE_PREFIX, conforming
-from xguard.observations.bias_table import BiasTable, from_table, powers_in
+from xguard.observations.bias_table import BiasTable, from_table, open_table, powers_in
 from xguard.observations.io.tables import Columns
 from xguard.observations.operator import LEAST_SUPPORT, interpolation, locate
 from xguard.observations.places import Places, PlacesLike, open_places
@@ -66,10 +66,10 @@ def at(
         raise ValueError("bias= draws an error for each member, and there are none. Leave it out.")
     if isinstance(bias, str) and bias == "station":
         raise ValueError("at() learns no bias. Give bias=record.guard.learn_bias(stations).")
-    powers = (
-        {} if bias is None else dict.fromkeys(map(str, gridded.variables), 1.0) | powers_in(bias)
-    )
-    saved = None if bias is None else from_table(bias, gridded, powers)
+    powers, saved = dict.fromkeys(map(str, gridded.variables), 1.0), None
+    if bias is not None:
+        powers |= powers_in(table := open_table(bias))
+        saved = from_table(table, gridded, powers)
 
     space = [dim for dim in gridded.axes.space if dim != gridded.axes.level]
     result = ds.drop_dims(space).drop_vars(wanted.labels.variables, errors="ignore")

@@ -17,7 +17,7 @@ from xguard.api.results import of_input_type
 from xguard.arguments import chosen_seed, listed, refuse, whole_number
 from xguard.assimilation.kriging import FEWEST_PLACES, ObservingNetwork, Scattered, Simulation
 from xguard.assimilation.noise import Noise, stream_key
-from xguard.execution.options import DEFAULT_MEMBERS, Chunks, memory_limit
+from xguard.execution.options import Chunks, member_count, memory_limit
 from xguard.grid.axes import MEMBER_DIMS, NAMES, as_dataset, bounds_names, find
 from xguard.grid.cleaning import Cleaner
 from xguard.grid.clock import Clock
@@ -66,8 +66,7 @@ class Sampling:
     def of(cls, members: int | None, seed: int | None, chunks: Chunks) -> "Sampling":
         if not isinstance(chunks, Mapping | int | None) and chunks != "auto":
             refuse("chunks", chunks, "'auto', or a size for 'time'")
-        count = DEFAULT_MEMBERS if members is None else whole_number("members", members, 1)
-        return cls(count, chosen_seed(seed), chunks)
+        return cls(member_count(members), chosen_seed(seed), chunks)
 
     def noise(self, name: Hashable) -> Noise:
         keys = [stream_key(name, member) for member in range(self.members)]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from xguard.grid.neighbourhoods import Neighbourhoods
 from xguard.priors.covariance import Normal
-from xguard.priors.covariance_levels import sparse_product
+from xguard.priors.covariance_levels import SparseMatrix
 
 Function = Callable[[Tensor], Tensor]
 """A map from the variables at some places (..., variables), in the data's units, to values."""
@@ -148,7 +148,7 @@ class Likelihood:
 
     def of_table(self, table: Tensor) -> Tensor:
         """Return A X, from (state, batch) to (count, batch). Rows are quicker to gather."""
-        return sparse_product(self.rows, self.columns, self.weights, table, len(self))
+        return SparseMatrix(self.rows, self.columns, self.weights, len(self))(table)
 
     def adjoint(self, values: Tensor) -> Tensor:
         """Return Aᵀ v, from (batch, count) to (batch, state)."""

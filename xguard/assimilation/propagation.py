@@ -18,7 +18,7 @@ from xguard.priors.base import Prior
 from xguard.priors.covariance import Normal
 from xguard.trees import to_device
 
-CACHED_CELLS = 2**14  # The activations of a batch with this many cells stay in a processor's cache.
+CACHED_CELLS = 2**15  # The activations of a batch with this many cells stay in a processor's cache.
 GUIDED_CELLS = 2**16
 BYTES_PER_CELL = 2**13  # A guided network needs about this much memory.
 

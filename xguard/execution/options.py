@@ -61,12 +61,10 @@ class Options:
     ) -> "Options":
         check_device(device)
         labels = gridded.members
-        count = None if members is None else whole_number("members", members, 1)
-        if (count or 0) > MOST_MEMBERS:
-            refuse("members", members, f"at most {MOST_MEMBERS:,}, and make more with other seeds")
+        count = member_count(members)
         if labels is None:
-            labels = np.arange(count or DEFAULT_MEMBERS)
-        elif count not in (None, len(labels)):
+            labels = np.arange(count)
+        elif members is not None and count != len(labels):
             raise ValueError(
                 f"members={members}, but the data have {len(labels)} along "
                 f"{gridded.axes.member!r}, and each continues as itself. Leave members= out, or "
@@ -99,6 +97,13 @@ class Options:
                 "short, and write the result with to_zarr()."
             )
         return replace(self, chunks=None)
+
+
+def member_count(members: int | None) -> int:
+    count = DEFAULT_MEMBERS if members is None else whole_number("members", members, 1)
+    if count > MOST_MEMBERS:
+        refuse("members", members, f"at most {MOST_MEMBERS:,}, and make more with other seeds")
+    return count
 
 
 def _chunk_sizes(gridded: Gridded, chunks: Chunks) -> dict[str, int] | None:

@@ -22,6 +22,11 @@ def bounded(hidden: Tensor) -> Tensor:
     return hidden * size.clamp_min(1).rsqrt()
 
 
+def halves(both: Tensor) -> list[Tensor]:
+    """Copy out the two halves of the channels. On a CPU, silu is far slower for a mere slice."""
+    return [half.contiguous(memory_format=torch.channels_last) for half in both.chunk(2, 1)]
+
+
 @NETWORKS.register("gated")
 class GatedNetwork(Network):
     """Wide linear filters in and out, with gated residual blocks g(u) · v between.
@@ -84,6 +89,6 @@ class GatedNetwork(Network):
         for i, (gate, mix) in enumerate(zip(self.gates, self.mixes, strict=True)):
             both = gate(bounded(hidden))
             both = both if shifts is None else both + shifts[i]
-            u, v = both.chunk(2, 1)
+            u, v = halves(both)
             hidden = hidden + mix(torch.lerp(u / 2, F.silu(u), bends[i]) * v)
         return self.last(hidden)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xguard.nn.edges import Convolution
-from xguard.nn.gated import bounded
+from xguard.nn.gated import bounded, halves
 from xguard.nn.network import NETWORKS, Network
 
 # Each level has half the resolution of the one before, and this multiple of the first's channels.
@@ -30,7 +30,7 @@ class GatedBlock(nn.Module):
         both = self.gate(bounded(hidden))
         if self.shift:
             both = both + self.shift(conditions)[..., None, None]
-        u, v = both.chunk(2, 1)
+        u, v = halves(both)
         return hidden + self.mix(F.silu(u) * v)
 
 

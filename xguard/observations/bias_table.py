@@ -91,7 +91,7 @@ def saved_bias(bias: BiasTable | None, transform: StateTransform) -> SavedBias |
 
 def from_table(source: BiasTable, gridded: Gridded, powers: dict[str, float]) -> SavedBias:
     """Read what `to_table` made, or any table of `bias` by `station` or place, such as feedback."""
-    table = _open_table(source)
+    table = open_table(source)
     (dim,) = table["bias"].dims
     table = table.isel({dim: table["bias"].notnull().values})
     count = table.sizes[dim]
@@ -146,9 +146,8 @@ def from_table(source: BiasTable, gridded: Gridded, powers: dict[str, float]) ->
     return SavedBias(biases, altitude, RepresentativenessError(sites, *shared))
 
 
-def powers_in(source: BiasTable) -> dict[str, float]:
+def powers_in(table: xr.Dataset) -> dict[str, float]:
     """Return the power of each variable that a table describes, if it says."""
-    table = _open_table(source)
     if "power" not in table or "variable" not in table:
         return {}
     return dict(
@@ -156,7 +155,7 @@ def powers_in(source: BiasTable) -> dict[str, float]:
     )
 
 
-def _open_table(source: BiasTable) -> xr.Dataset:
+def open_table(source: BiasTable) -> xr.Dataset:
     if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).is_file():
         source = xr.load_dataset(path, engine="netcdf4")
     elif isinstance(source, os.PathLike) or (isinstance(source, str) and Path(source).suffix):

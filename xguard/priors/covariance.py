@@ -17,7 +17,7 @@ from xguard.priors.covariance_levels import (
     Level,
     Patches,
     Separable,
-    sparse_product,
+    SparseMatrix,
 )
 from xguard.priors.storage import section
 
@@ -254,7 +254,7 @@ def _packed(own: FactorRows, rows: Tensor, weights: Tensor, count: int) -> Itera
     if not len(keys):
         return
     weights = weights[own.place] * own.weight
-    factor = sparse_product(group, own.row, weights, own.table, len(keys))
+    factor = SparseMatrix(group, own.row, weights, len(keys))(own.table)
     sizes = (keys // count).unique_consecutive(return_counts=True)[1]
     firsts, classes = sizes.cumsum(0) - sizes, sizes.log2().ceil()
     for own in (classes == each for each in classes.unique()):

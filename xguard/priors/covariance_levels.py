@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 # One product takes tiles of about this many values, so that they stay in a processor's cache.
 GROUP_VALUES = 2**17
 
-_inverses = WeakTensorKeyDictionary()
+_inverses, _sorted = WeakTensorKeyDictionary(), WeakTensorKeyDictionary()
 
 
 class FactorRows(NamedTuple):
@@ -171,7 +171,7 @@ class Separable(Level):
 
     def project(self, table: Tensor) -> Tensor:
         fields = (table * self.scale[:, None]).view(len(self.mixing), self.cells, -1)
-        sums = sparse_product(self.tile, self.cell, self.weight, fields, self.tiles)
+        sums = _sparse_matrix(self.tile, self.cell, self.weight, self.tiles)(fields)
         return (
             (self.mixing.T @ sums.flatten(1))
             .view(-1, *sums.shape[1:])
@@ -182,7 +182,7 @@ class Separable(Level):
     def expand(self, coefficients: Tensor, total: Tensor) -> None:
         by_mode = coefficients.unflatten(0, (self.tiles, -1)).transpose(0, 1)
         mixed = (self.mixing @ by_mode.flatten(1)).view(len(self.mixing), self.tiles, -1)
-        fields = sparse_product(self.cell, self.tile, self.weight, mixed, self.cells)
+        fields = _sparse_matrix(self.cell, self.tile, self.weight, self.cells)(mixed)
         total.addcmul_(fields.flatten(0, 1), self.scale[:, None])
 
     def variance(self, size: int) -> Tensor:
@@ -217,20 +217,26 @@ def _matches(
     return order[starts[wanted][j] + rank], j
 
 
-def sparse_product(
-    rows: Tensor, columns: Tensor, weights: Tensor, table: Tensor, count: int
-) -> Tensor:
-    """Multiply `table`, or each of a stack, by a matrix with `weights` at (`rows`, `columns`).
+class SparseMatrix:
+    """A matrix with `count` rows, and with `weights` at (`rows`, `columns`)."""
 
-    That matrix has `count` rows.
-    """
-    rows, order = rows.sort(stable=True)
-    starts = torch.searchsorted(rows, torch.arange(count, device=rows.device))
-    columns, weights = columns[order], weights[order].to(table)
+    def __init__(self, rows: Tensor, columns: Tensor, weights: Tensor, count: int) -> None:
+        rows, order = rows.sort(stable=True)
+        self.starts = torch.searchsorted(rows, torch.arange(count, device=rows.device))
+        self.columns, self.weights = columns[order], weights[order]
 
-    def product(table: Tensor) -> Tensor:
+    def __call__(self, table: Tensor) -> Tensor:
+        """Multiply `table`, or each of a stack of them."""
+        if table.ndim > 2:
+            return torch.stack([self(own) for own in table])
+        weights = self.weights.to(table)
         return F.embedding_bag(
-            columns, table.contiguous(), starts, mode="sum", per_sample_weights=weights
+            self.columns, table.contiguous(), self.starts, mode="sum", per_sample_weights=weights
         )
 
-    return product(table) if table.ndim == 2 else torch.stack([product(own) for own in table])
+
+def _sparse_matrix(rows: Tensor, columns: Tensor, weights: Tensor, count: int) -> SparseMatrix:
+    """Sort a level's matrix once, and keep it for as long as its buffer `rows` lives."""
+    if rows not in _sorted:
+        _sorted[rows] = SparseMatrix(rows, columns, weights, count)
+    return _sorted[rows]

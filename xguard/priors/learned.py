@@ -248,9 +248,12 @@ class LearnedPrior(BuiltOnGaussian):
         return self.moments(history, phase)[:, 0]
 
     def moments(self, history: Tensor, phase: Tensor, region: Region = WHOLE) -> Tensor:
-        step, linear = self.correction, self.linear(history)
+        step = self.correction
         if not isinstance(step, TransportStep):
-            return self._faded(history, linear, phase)[:, None]
+            return self._faded(history, self.linear(history), phase)[:, None]
+        # A carried field gives the linear forecast no weight, so any frame can stand in for it.
+        unused = step.regime.carried and step.weight == 1
+        linear = history[:, -1] if unused else self.linear(history)
         if not (step.weight or step.spread_weight):
             return linear[:, None]
         moments = step(history[:, -step.regime.order(self.base) :], linear, phase, region)

@@ -44,7 +44,8 @@ CARRIED_CROP = 48
 CANDIDATES = 3  # The wetter windows are chosen from this many times as many as are needed.
 DRAWS = 2  # Each of two members is scored with this many draws of its latest noise.
 WIDENINGS, SLIGHT_GAIN = (0.85, 1.0, 1.15, 1.3), 0.03
-TRIAL_GROWTH = 0.03  # The effect of growth on the amount is measured with this much of it.
+# The effect of growth on the amount is measured with this much of it, over so many steps.
+TRIAL_GROWTH, DRIFT_LEADS = 0.03, 12
 
 
 def regime_of(base: GaussianPrior, data: TrainingData) -> Regime:
@@ -266,11 +267,14 @@ class ScoredRollouts(Loss):
         return ratio
 
     def _keep_the_amount(self, widening: float) -> None:
-        """Set the rate of growth at which forecasts have as much rain as the record.
+        """Set the rate of growth at which long forecasts have as much rain as the record.
 
-        The CRPS hardly notices a few percent a step, but they add up over a forecast.
+        The CRPS hardly notices a few percent a step, but they add up. The drift sets in only once
+        the history is all the network's own, so these forecasts are longer than those trained on.
         """
         data, order, growth = self.data, self.prior.order, self.step.growth
+        lengths = (order + DRIFT_LEADS, self.held_out_length)
+        length = next(own for own in lengths if len(data.training().ends(own)))
 
         def amount(fields: Tensor) -> Tensor:
             inside = fields.clamp_min(0) * self.step.fields.active
@@ -280,7 +284,7 @@ class ScoredRollouts(Loss):
             rng, totals = np.random.default_rng(0), growth.new_zeros(2, *growth.shape)
             growth.fill_(trial)
             # The few held-out storms would give a far less certain rate.
-            for batch in data.sweep(data.training(), self.held_out_length, 48 * data.batch):
+            for batch in data.sweep(data.training(), length, 24 * data.batch):
                 totals[1] += amount(self.step.fields(*batch)[:, order:])
                 for draws in self._forecast(*batch, rng, WHOLE, widening):
                     totals[0] += amount(draws) / (2 * DRAWS)
