@@ -15,6 +15,7 @@ from xguard.assimilation.likelihood import Likelihood
 from xguard.priors.covariance import Covariance
 from xguard.priors.transport_step import Regime, TransportStep
 from xguard.training import calibration, losses
+from xguard.training.scored_rollouts import LEADS, ScoredRollouts
 
 DIMS = ("trajectory", "time", "y", "x")
 
@@ -51,19 +52,33 @@ def test_rain_moves_on_with_a_wind_that_the_record_never_had(nowcaster):
     assert wet[0] == pytest.approx(wet[1], rel=0.3)
 
 
-@pytest.mark.parametrize("lead", [4, 12])
-def test_a_network_that_loses_rain_is_calibrated_to_keep_the_records_amount(monkeypatch, lead):
-    cut_off, record = TransportStep._cut_off, showers(24, 4 + lead, 0).rain
+def test_a_network_that_loses_rain_is_calibrated_to_keep_the_records_amount(monkeypatch):
+    cut_off, record = TransportStep._cut_off, showers(24, 8, 0).rain
     monkeypatch.setattr(TransportStep, "_cut_off", lambda s, m, *own: cut_off(s, 0.9 * m, *own))
     model = record.guard.fit(steps=1, seed=0, architecture=xguard.Architecture(4))
 
     def amount():
-        result = record[:, :4].guard.forecast(lead, model=model, members=4, seed=0)
+        result = record[:, :4].guard.forecast(4, model=model, members=4, seed=0)
         return float(result.mean() / record[:, 4:].mean())
 
     assert amount() == pytest.approx(1, abs=0.06)
     model.prior.correction.growth.zero_()
     assert amount() < 0.85
+
+
+def test_a_loss_of_rain_that_begins_late_in_a_forecast_is_made_up_for(monkeypatch):
+    record, forecast = showers(24, 16, 0).rain, ScoredRollouts._forecast
+
+    def growth():
+        model = record.guard.fit(steps=1, seed=0, architecture=xguard.Architecture(4))
+        return float(model.prior.correction.growth)
+
+    def fading(*given):
+        return (own * (1 if lead < LEADS else 0.6) for lead, own in enumerate(forecast(*given)))
+
+    usual = growth()
+    monkeypatch.setattr(ScoredRollouts, "_forecast", fading)
+    assert growth() > usual + 0.02
 
 
 def test_rain_is_uncertain_where_it_rains(nowcaster):

@@ -13,7 +13,7 @@ from torch import Tensor
 from xguard.assimilation.gain import Gain, Localisation, candidate_layers
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance, solve
-from xguard.assimilation.reduced_rank import MOST_OBSERVED, ProjectedModes
+from xguard.assimilation.reduced_rank import ProjectedModes
 from xguard.assimilation.state import AdaptiveState
 from xguard.grid.geometry import Geometry
 from xguard.grid.tiling import Tiling
@@ -87,9 +87,9 @@ def tune(
     if not (unscored or updates < 4 or updates % every == 0):
         return adaptive
     turn, inside = updates + updates // every, torch.ones_like(forecast[0, 0])
-    if len(likelihood) > MOST_OBSERVED:
+    if len(likelihood) > TUNING_OBSERVATIONS:
         near, inside = _district(likelihood, geometry, turn)
-        likelihood = likelihood.where(near)
+        likelihood, exact = likelihood.where(near), exact and exact.where(near)
         noise = ProjectedCovariance(noise.likelihood.where(near), noise.covariance)
     # A small ensemble spares only one member, or its length would suit a still smaller one.
     folds = 4 if len(forecast) >= FEWEST_FOR_QUARTERS else len(forecast)

@@ -5,6 +5,7 @@ their sample covariance wastes much of what the observations say. This one has n
 but knows nothing of the flow of the day.
 """
 
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -175,6 +176,13 @@ class ProjectedModes:
 
     def __call__(self, values: Tensor) -> Tensor:
         return values @ self.matrix
+
+    def where(self, keep: Tensor) -> "ProjectedModes":
+        """Select the observations for which `keep` (count,) is True."""
+        other = copy(self)
+        other.likelihood, other.matrix = self.likelihood.where(keep), self.matrix[keep][:, keep]
+        other.cross, other.noise_cross = self.cross[:, keep], self.noise_cross[:, keep]
+        return other
 
     def among(self, rows: Tensor) -> Tensor:
         return self.matrix[rows[:, None], rows]
