@@ -8,7 +8,7 @@ Tobin's (1958) censored regression.
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import optimize, special, stats
+from scipy import optimize, special
 
 PRIOR_REPORTS = 30  # A background that is right on average counts as much as this many reports.
 NORMAL_QUANTILES = special.ndtri((np.arange(64) + 0.5) / 64)
@@ -33,7 +33,7 @@ class AmountError:
         """Replace each dry report by its expected value below zero."""
         mean, size = self.mean(background), self.size(background)
         below = mean - size * np.exp(
-            stats.norm.logpdf(mean / size) - special.log_ndtr(-mean / size)
+            -((mean / size) ** 2 + np.log(2 * np.pi)) / 2 - special.log_ndtr(-mean / size)
         )
         return np.where(values > 0, values, below)
 
