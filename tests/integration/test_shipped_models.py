@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 import xarray as xr
 from systems import rms
 
@@ -58,6 +59,21 @@ class TestEach:
         error = rms(metrics.rmsd(result, truth))
         assert error < most * truth.std()
         assert error < 0.5 * rms(truth[:, 8:] - truth[:, 7])
+
+
+def test_an_unknown_start_is_spun_up_without_values_that_the_network_never_saw(monkeypatch):
+    prior, generator, peaks = xguard.load("ks").prior, torch.Generator().manual_seed(0), []
+    draw = type(prior).gaussian_draw
+
+    def watched(self, history, *others):
+        peaks.append(float(history.abs().max()))
+        return draw(self, history, *others)
+
+    monkeypatch.setattr(type(prior), "gaussian_draw", watched)
+    phase = torch.zeros(1, 2).double()
+    start = prior.start(phase, lambda count: torch.randn(32, count, generator=generator))
+    assert max(peaks) < 3  # The true system stays below this many standard deviations.
+    assert rms(start) == pytest.approx(1, abs=0.1)
 
 
 def test_burgers_forecasts_are_precise_and_know_their_error():

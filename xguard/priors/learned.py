@@ -309,6 +309,10 @@ class LearnedPrior(BuiltOnGaussian):
 
         history = lengthened(self.base.start(phase, normal))
         whole = last is not None and bool(last.isfinite().all())
+        # A Gaussian draw has peaks that no real state has, on which a precise network can blow up.
+        # So it is shrunk, and regains its size in the spin-up. A map's step is bounded anyway.
+        if not (whole or self.regime):
+            history = history * (1 + self.linearity) / 2
         for _ in range(0 if whole else min(self.base.memory, SPIN_UP)):
             history = shifted(history, self.gaussian_draw(history, phase, normal))
         return lengthened(self.base.ending_in(history[:, -self.base.order :], last))
