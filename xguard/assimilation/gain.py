@@ -118,23 +118,25 @@ def _transformed(fields: list[Tensor], transforms: Tensor, localisation: Localis
     (tiles, shares), layers = localisation.tiling.by_cell, localisation.layers
     members, batch = transforms.shape[2:]
     changes = fields[0].new_zeros(len(fields), batch, *fields[0].shape[1:])
-    used = transforms.flatten(2).any(2)
-    channels = [own.nonzero()[:, 0] for own in layers.T]
-    reached = (used.any(0)[tiles] & (shares > 0)).any(1).nonzero()[:, 0]
+    channels = [own.nonzero()[:, 0] for own in layers.T] if len(transforms) > 1 else []
+    reached = (transforms.any((0, 2, 3))[tiles] & (shares > 0)).any(1).nonzero()[:, 0]
     for own in pieces(reached, 4 * members * max(batch, len(fields) * len(layers))):
         values = torch.stack([field.index_select(2, own) for field in fields])
         anomalies = (values - values.mean(1, keepdim=True)).permute(3, 2, 0, 1).contiguous()
-        total = anomalies.new_zeros(*anomalies.shape[:3], batch)
-        for transform, weight, inside in zip(transforms, layers.T, channels, strict=True):
-            local = F.embedding_bag(
-                tiles[own], transform.flatten(1), mode="sum", per_sample_weights=shares[own]
+        local = (
+            F.embedding_bag(
+                tiles[own], layer.flatten(1), mode="sum", per_sample_weights=shares[own]
             ).view(len(own), members, batch)
-            if len(transforms) == 1:
-                total = (anomalies.flatten(1, 2) @ local).view_as(total)
-            else:
+            for layer in transforms
+        )
+        if channels:
+            total = anomalies.new_zeros(*anomalies.shape[:3], batch)
+            for transform, weight, inside in zip(local, layers.T, channels, strict=True):
                 within = anomalies[:, inside] * weight[inside, None, None]
-                mixed = (within.flatten(1, 2) @ local).unflatten(1, within.shape[1:3])
+                mixed = (within.flatten(1, 2) @ transform).unflatten(1, within.shape[1:3])
                 total.index_add_(1, inside, mixed)
+        else:
+            total = (anomalies.flatten(1, 2) @ next(local)).unflatten(1, anomalies.shape[1:3])
         changes[..., own] = total.permute(2, 3, 1, 0)
     return changes
 
