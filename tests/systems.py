@@ -154,3 +154,21 @@ def stations(truth, count=12, noise=0.3, bias=0.0, seed=0):
             "lon": lon - 360,
         },
     )
+
+
+def showers(count, frames, seed, wind=None, size=24):
+    """Showers that drift with each trajectory's own wind, and slowly change."""
+    rng, cases = np.random.default_rng(seed), []
+
+    def smooth():
+        return 9 * ndimage.gaussian_filter(rng.normal(size=(96, 96)), 2.5, mode="wrap")
+
+    for _ in range(count):
+        shift, z, path = rng.choice([-2, -1, 1, 2], 2) if wind is None else wind, smooth(), []
+        for _ in range(frames):
+            z = 0.98 * np.roll(z, shift, (0, 1)) + 0.2 * smooth()
+            path.append(3 * np.maximum(z[:size, :size] - 0.5, 0) ** 2)
+        cases.append(path)
+    return xr.Dataset(
+        {"rain": (("trajectory", "time", "y", "x"), np.array(cases, "f4"), {"units": "mm h-1"})}
+    )

@@ -55,8 +55,15 @@ def gaussian_analysis(size: int, stations: int, steps: int) -> Case:
     return lambda device: record.guard.assimilate(obs, device=device, **options)
 
 
+def hindcasts(truth: xr.Dataset, starts: int) -> Case:
+    options = {"start": truth.time[:starts], "members": 16, "seed": 0}
+    return lambda device: truth.guard.forecast(4, device=device, **options)
+
+
 def training(record: xr.Dataset | xr.DataArray, steps: int) -> Case:
-    return lambda device: record.guard.fit(steps={"mean": steps}, seed=0, device=device)
+    """The network has one size on both devices, and each chooses its own batch."""
+    options = {"steps": {"mean": steps}, "architecture": xguard.Architecture(32, 1), "seed": 0}
+    return lambda device: record.guard.fit(device=device, **options)
 
 
 def cases(short: bool) -> dict[str, tuple[str, Callable[[], Case]]]:
@@ -73,6 +80,10 @@ def cases(short: bool) -> dict[str, tuple[str, Callable[[], Case]]]:
         "navier-stokes": (
             f"Navier-Stokes forecast, {frames} frames, {members // 8} members",
             lambda: forecast(eddies(1), frames, members // 8),
+        ),
+        "kolmogorov": (
+            f"Kolmogorov hindcasts, {frames * 2} starts of 4 frames, 16 members",
+            lambda: hindcasts(xguard.datasets.kolmogorov(frames * 2), frames * 2),
         ),
         "ks-analysis": (
             f"KS analysis, {lead // 4} frames, 32 members",
@@ -153,7 +164,10 @@ def difference(found: xr.Dataset | xguard.Model, expected: xr.Dataset | xguard.M
     if isinstance(found, xguard.Model):
         stages = [model.training["stages"]["mean"] for model in (expected, found)]
         return "the optimiser took {:.1f} s and {:.1f} s".format(*(s["seconds"] for s in stages))
-    found, expected = (ds.to_dataarray().isel(time=0) for ds in (found, expected))
+    first = {"time": 0, "forecast_period": 0}
+    found, expected = (
+        ds.to_dataarray().isel(first, missing_dims="ignore") for ds in (found, expected)
+    )
     share = ((found - expected) ** 2).mean() ** 0.5 / expected.var("realization").mean() ** 0.5
     return f"the first frames differ by {float(share):.1e} of the spread"
 

@@ -102,6 +102,10 @@ def main() -> None:
                 " each KL:",
                 values[:, 3].round(1),
             )
+        if {"follmer", "sigma"} <= set(found):
+            # States differ far more than the two methods do, so the difference is taken in each.
+            gains = np.subtract(found["sigma"], found["follmer"])[:, lead, 3]
+            print(f"KL × 1000 of σ less Föllmer's: {gains.mean():.1f} ± {stats.sem(gains):.1f}")
     for name in calls:
         print(
             f"{name}: {1000 * seconds[name] / (args.states * args.members * LEADS):.0f} ms a frame"

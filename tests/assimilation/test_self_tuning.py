@@ -120,7 +120,6 @@ def test_a_filter_never_sees_the_future(system, method):
 @pytest.mark.parametrize("crowded", [False, True])
 def test_the_localisation_follows_the_scale_of_the_errors(width, expected, crowded, monkeypatch):
     if crowded:
-        monkeypatch.setattr(localisation, "MOST_OBSERVED", 40)
         monkeypatch.setattr(localisation, "TUNING_OBSERVATIONS", 30)
     generator, points = torch.Generator().manual_seed(0), 128
     spectrum = torch.exp(-((width * torch.fft.rfftfreq(points) * 6) ** 2))

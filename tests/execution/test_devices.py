@@ -10,7 +10,7 @@ import pytest
 import torch
 import xarray as xr
 from card import CARD, card
-from systems import rms, stations, weather
+from systems import rms, showers, stations, weather
 
 import xguard
 from xguard.api import fit
@@ -23,6 +23,7 @@ FITS = {
     "interpolant": {"kind": "interpolant"},
     "latent": {"latent": True},
 }
+RAIN = {"steps": 12, "seed": 0, "architecture": xguard.Architecture(4)}
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
@@ -57,6 +58,8 @@ def calls(truth, record, model, diffusion):
     own = xguard.Dynamics(lambda state: state.assign(air=state.air + state.rate), "1D")
     patchy = weather(16, shape=(12, 12))
     patchy = patchy.where(np.random.default_rng(0).random((16, 12, 12)) > 0.2)
+    rain = showers(8, 10, 0).rain.assign_coords(time=range(10), y=range(24), x=range(24))
+    rain, nowcaster = rain[0].to_dataset(), rain.guard.fit(**RAIN, device="cpu")
     square = {"operators": {"square": lambda air: air**2}}
     squares = xr.Dataset({"square": (new.tas.drop_attrs(deep=False) + 273.15) ** 2})
 
@@ -85,6 +88,11 @@ def calls(truth, record, model, diffusion):
         "latent": analysis(model=latent),
         "chaotic": shipped(flame, 8),
         "interpolant": shipped(eddies, 16, members=2),
+        "transport": shipped(xguard.datasets.kolmogorov(3), 16, members=6),
+        "rain": analysis(rain.head(time=8), rain.rain[8:, ::4, ::4], model=nowcaster, time=None, error=0.1),
+        "hindcasts": lambda **k: record.guard.forecast(
+            2, start=record.time[-9::3], model=diffusion, seed=0, **k
+        ),
         "guard": analysis(model=diffusion, method=xguard.Guard(1, 2, **QUICK)),
         "amortised": analysis(model=diffusion, method=xguard.Amortised(2, 1, **QUICK)),
         "all-at-once": analysis(model=diffusion, method=xguard.AllAtOnce(**QUICK)),
@@ -94,7 +102,7 @@ def calls(truth, record, model, diffusion):
 CALLS = [
     *("forecast", "stations", "unknown errors", "gross error", "cold start", "background", "gaps"),
     *("function", "enkf", "latent", "chaotic", "interpolant", "guard", "amortised", "all-at-once"),
-    *("dynamics", "ensemble", "kriging"),
+    *("dynamics", "ensemble", "kriging", "transport", "rain", "hindcasts"),
 ]
 
 
@@ -108,10 +116,12 @@ def test_sampling_agrees_with_the_cpu(on_a_card, calls, name):
     assert_close(on_a_card(calls[name]), calls[name](device="cpu"))
 
 
-def test_so_does_the_iterative_solver(on_a_card, calls, monkeypatch):
+@pytest.mark.parametrize("share", [0, 1], ids=["iterative", "direct on a card"])
+def test_so_does_a_crowded_frame(on_a_card, calls, monkeypatch, share):
     monkeypatch.setattr("xguard.assimilation.linalg.DIRECT_LIMIT", 0)
     monkeypatch.setattr("xguard.grid.neighbourhoods.BLOCK", 4)
-    monkeypatch.setattr("xguard.assimilation.localisation.MOST_OBSERVED", 4)
+    monkeypatch.setattr("xguard.assimilation.localisation.TUNING_OBSERVATIONS", 4)
+    monkeypatch.setattr("xguard.assimilation.linalg.MATRIX_SHARE", share)
     assert_close(on_a_card(calls["stations"]), calls["stations"](device="cpu"))
 
 
@@ -121,6 +131,13 @@ def test_training_returns_a_model_on_the_cpu(on_a_card, record, name, tmp_path):
     model = on_a_card(lambda **k: record.guard.fit(**options, **k))
     assert {tensor.device.type for tensor in model.prior.state_dict().values()} == {"cpu"}
     assert record.guard.forecast(2, model=model).air.notnull().all()
+
+
+def test_a_model_of_rain_trains_on_a_card_too(on_a_card):
+    record = showers(8, 10, 0)
+    model = on_a_card(lambda **k: record.guard.fit(**RAIN, **k))
+    assert model.prior.regime.carried
+    assert record.guard.forecast(2, model=model, members=2).rain.min() >= 0
 
 
 @pytest.mark.parametrize(

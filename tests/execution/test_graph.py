@@ -2,6 +2,7 @@ import os
 import platform
 import subprocess
 import sys
+from itertools import product
 
 import cloudpickle
 import dask
@@ -11,13 +12,14 @@ import torch
 import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 from systems import stations
 
 import xguard
 from xguard.assimilation.coupled import Coupled
 from xguard.assimilation.likelihood import Likelihood
 from xguard.assimilation.linalg import ProjectedCovariance
-from xguard.assimilation.noise import Noise, Purpose, stream_key
+from xguard.assimilation.noise import INCREMENT, Noise, Purpose, mixed, stream_key
 from xguard.assimilation.propagation import MemberExecutor, SampledForecast
 from xguard.assimilation.state import State, Step
 from xguard.execution import devices
@@ -291,12 +293,28 @@ def test_noise_differs_with_every_part_of_its_key():
     np.testing.assert_array_equal(draw(), streams[0])
 
 
-def test_each_members_noise_is_one_philox_stream():
-    normal = Noise(7, [2**64 - 1, 3], torch.device("cpu")).at(-5, Purpose.UPDATE)
-    counter = np.array([0, 0, Purpose.UPDATE, 2**64 - 5], np.uint64)
-    generator = np.random.Generator(np.random.Philox(counter=counter, key=[7, 3]))
-    drawn = torch.cat([normal(3), normal(5), normal(3)], 1)[1]
-    np.testing.assert_array_equal(drawn, generator.standard_normal(11, np.float32))
+def test_the_hash_gives_the_published_outputs_of_splitmix64():
+    states = 1234567 + INCREMENT * np.arange(1, 4)
+    expected = [6457827717110365317, 3203168211198807973, 9817491932198370423]
+    assert mixed(states.copy()).view(np.uint64).tolist() == expected
+    assert mixed(torch.tensor(states)).numpy().view(np.uint64).tolist() == expected
+
+
+def test_each_members_noise_is_one_stream_whatever_the_others_are():
+    normal = Noise(7, [2**64 - 1, 3], torch.device("cpu"), [0, 2]).at(-5, Purpose.UPDATE)
+    alone = Noise(7, [3], torch.device("cpu")).at(-3, Purpose.UPDATE)
+    drawn = torch.cat([normal(4), normal(0), normal(6), normal(3)], 1)
+    np.testing.assert_allclose(drawn[1], alone(13)[0], atol=1e-6)
+
+
+def test_noise_is_normal_and_white_also_across_members_and_times():
+    noise = Noise(0, range(64), torch.device("cpu"))
+    values = torch.stack([noise.at(time, Purpose.TRANSITION)(256) for time in range(64)]).numpy()
+    assert stats.kstest(values.ravel(), "norm").pvalue > 0.01
+    assert stats.kurtosis(values, None) == pytest.approx(0, abs=0.02)
+    for axis, power in product(range(3), (1, 2)):
+        pair = [(own**power).ravel() for own in (values, np.roll(values, 1, axis))]
+        assert abs(np.corrcoef(pair)[0, 1]) < 0.004
 
 
 def test_guidance_works_inside_inference_mode(calls):

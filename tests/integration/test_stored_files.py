@@ -3,13 +3,38 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 import xarray as xr
 
 import xguard
+from xguard.assimilation.noise import Noise
 
 STORED = Path(__file__).parents[1] / "stored"
+TODAYS_NOISE = Noise.at
+
+
+@pytest.fixture(autouse=True)
+def _noise_of_the_stored_results(monkeypatch):
+    """The stored results were drawn with NumPy's Philox, and can be repeated only with that."""
+
+    def at(noise, time, purpose):
+        generators = [
+            np.random.Generator(
+                np.random.Philox(
+                    counter=np.array([0, 0, purpose, valid % 2**64], np.uint64),
+                    key=np.array([noise.seed, key], np.uint64),
+                )
+            )
+            for key, valid in zip(noise.members, noise.cases(time).times, strict=True)
+        ]
+        return lambda count: torch.tensor(
+            np.stack([own.standard_normal(count, np.float32) for own in generators])
+        )
+
+    monkeypatch.setattr(Noise, "at", at)
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +78,16 @@ def test_a_version_1_store_resumes(record, tmp_path, capsys):
     resumed = record.guard.forecast(4, store=tmp_path / "out.zarr", **options)
     assert "resumed" in capsys.readouterr().err
     xr.testing.assert_allclose(resumed, record.guard.forecast(4, seed=5, **options), atol=1e-3)
+
+
+def test_it_keeps_its_frames_when_it_resumes_with_todays_noise(record, tmp_path, monkeypatch):
+    shutil.unpack_archive(STORED / "unfinished-store-1.zip", tmp_path)
+    options = {"model": STORED / "gaussian-1.safetensors", "members": 2}
+    as_stored = record.guard.forecast(1, seed=5, **options)
+    monkeypatch.setattr(Noise, "at", TODAYS_NOISE)
+    resumed = record.guard.forecast(4, store=tmp_path / "out.zarr", **options)
+    xr.testing.assert_allclose(resumed.isel(time=[0]), as_stored, atol=1e-3)
+    assert resumed.u.notnull().all()
 
 
 def test_a_version_1_restart_continues_as_it_did(record, tmp_path):

@@ -190,10 +190,10 @@ def test_wind_speed_improves_both_components(wind, method, error):
         obs, model=model, operators=SPEED, error=error, method=method, seed=0
     )
     free = known.guard.forecast(30, model=model, seed=0)
-    miss, free_miss = (rms((e.mean("realization") - truth).to_array()) for e in (result, free))
+    miss, free_miss = (rms((e.mean("realization") - truth).to_dataarray()) for e in (result, free))
     assert miss < 0.8 * free_miss
     least = 0.8 if method == "coupled" else 0.6  # the baseline has the sampling noise of 32 members
-    assert least < rms(result.std("realization").to_array()) / miss < 1.3
+    assert least < rms(result.std("realization").to_dataarray()) / miss < 1.3
 
 
 def test_a_square_leaves_members_on_both_roots(system):

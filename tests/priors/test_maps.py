@@ -6,8 +6,8 @@ import torch
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import ndimage, stats
-from systems import rms
+from scipy import stats
+from systems import rms, showers
 
 import xguard
 from xguard.assimilation.intermittency import uncensored
@@ -18,22 +18,6 @@ from xguard.training import calibration, losses
 from xguard.training.scored_rollouts import LEADS, ScoredRollouts
 
 DIMS = ("trajectory", "time", "y", "x")
-
-
-def showers(count, frames, seed, wind=None, size=24):
-    """Showers that drift with each trajectory's own wind, and slowly change."""
-    rng, cases = np.random.default_rng(seed), []
-
-    def smooth():
-        return 9 * ndimage.gaussian_filter(rng.normal(size=(96, 96)), 2.5, mode="wrap")
-
-    for _ in range(count):
-        shift, z, path = rng.choice([-2, -1, 1, 2], 2) if wind is None else wind, smooth(), []
-        for _ in range(frames):
-            z = 0.98 * np.roll(z, shift, (0, 1)) + 0.2 * smooth()
-            path.append(3 * np.maximum(z[:size, :size] - 0.5, 0) ** 2)
-        cases.append(path)
-    return xr.Dataset({"rain": (DIMS, np.array(cases, "f4"), {"units": "mm h-1"})})
 
 
 @pytest.fixture(scope="module")

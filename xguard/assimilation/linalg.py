@@ -20,8 +20,21 @@ from xguard.priors.covariance import Covariance, Normal
 
 # Up to this many observations in a frame, their covariance is formed and factored.
 DIRECT_LIMIT = 3000
+MATRIX_SHARE = 1 / 24  # On a card, one such matrix may take this share of the memory.
 # The diagonal grows by this share, so that nearly perfect neighbouring observations still factor.
 JITTER = 1e-9
+
+
+def is_direct(likelihood: Likelihood) -> bool:
+    """Return whether these observations are solved by Cholesky factors, and not by iteration.
+
+    A card factors a large matrix faster than it can start the many small operations of a local
+    solve, so it takes as many as its memory holds.
+    """
+    if len(likelihood) <= DIRECT_LIMIT or not likelihood.variance.is_cuda:
+        return len(likelihood) <= DIRECT_LIMIT
+    memory = torch.cuda.get_device_properties(likelihood.variance.device).total_memory
+    return 8 * len(likelihood) ** 2 <= MATRIX_SHARE * memory
 
 
 class CovarianceTerm(Protocol):
@@ -55,7 +68,7 @@ class ObservedCovariance:
 
     def among(self, rows: Tensor) -> Tensor:
         """Return the matrix of these observations alone."""
-        if len(self.likelihood) <= DIRECT_LIMIT:
+        if is_direct(self.likelihood):
             return self.matrix[rows[:, None], rows]
         return self.observed.among(rows).dense()
 
@@ -186,7 +199,7 @@ def cholesky(terms: CovarianceSum) -> Tensor:
 
 def solve(terms: CovarianceSum, innovation: Tensor) -> Tensor:
     """Multiply each row of `innovation` (batch, count) by (R + Σ w A C Aᵀ)⁻¹."""
-    if innovation.shape[1] <= DIRECT_LIMIT:
+    if is_direct(terms[0][1].likelihood):
         return preconditioner(terms)(innovation.double())
     return conjugate_gradients(product(terms), preconditioner(terms), innovation.double())
 
@@ -206,7 +219,7 @@ def product(terms: CovarianceSum, *, formed: bool = False) -> Callable[[Tensor],
 def preconditioner(terms: CovarianceSum) -> Callable[[Tensor], Tensor]:
     """Return the inverse of `product`: exact for few observations, and by local solves for many."""
     (weight, first), count = terms[0], len(terms[0][1].likelihood)
-    if count <= DIRECT_LIMIT:
+    if is_direct(first.likelihood):
         alone = len(terms) == 1 and weight == 1
         root = first.root if alone and isinstance(first, ProjectedCovariance) else cholesky(terms)
         return partial(_divided, root)

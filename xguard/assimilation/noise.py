@@ -1,11 +1,14 @@
-"""Random numbers that depend on what they are for, and not on the order of the work."""
+"""Random numbers that depend on what they are for, and not on the order of the work.
+
+They come from SplitMix64 (Steele, Lea and Flood, 2014), whose nth output is a hash of its seed and
+n. So a whole ensemble's are a few integer operations on any device.
+"""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from itertools import zip_longest
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +17,9 @@ from torch import Tensor
 from xguard.priors.base import Cases
 from xguard.priors.covariance import Normal
 
-# A seed sequence is slow to make, and a generator's state is set before each use anyway.
-_ANY_SEED = np.random.SeedSequence(0)
+# These are SplitMix64's constants, as signed integers, since torch has no others of 64 bits.
+INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+ROUNDS = (30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)
 
 
 class Purpose(IntEnum):
@@ -64,41 +68,39 @@ class Noise:
 
     def at(self, time: int, purpose: Purpose) -> Normal:
         """Return the members' streams for this valid `time` and `purpose`."""
-        states: list[Any] = []
-        counts: list[int] = []
-
-        def draw(count: int, *, advance: bool) -> np.ndarray:
-            if not states:  # Many streams are never drawn from, so they are set up only now.
-                states.extend(
-                    _state((0, 0, purpose, (time + ahead) % 2**64), (self.seed, key))
-                    for key, ahead in zip_longest(self.members, self.ahead, fillvalue=0)
-                )
-            # Making a generator for each member would cost as much as a small network does.
-            generator = np.random.Generator(bits := np.random.Philox(_ANY_SEED))
-            values = np.empty((len(states), count), np.float32)
-            for member, row in enumerate(values):
-                bits.state = states[member]
-                generator.standard_normal(dtype=np.float32, out=row)
-                if advance:
-                    states[member] = bits.state
-            return values
+        seeds: Tensor | None = None
+        drawn = 0
 
         def normal(count: int) -> Tensor:
-            # Reading a state is slow, and most streams give only one draw, so it is put off until a
-            # second.
-            if len(counts) == 1:
-                draw(counts[0], advance=True)
-            values = draw(count, advance=bool(counts))
-            counts.append(count)
-            return torch.from_numpy(values).to(self.device, non_blocking=True)
+            nonlocal seeds, drawn
+            if seeds is None:  # Many streams are never drawn from, so they are set up only now.
+                seeds = torch.from_numpy(self._seeds(time, purpose))
+                seeds = seeds.to(self.device, non_blocking=True)[:, None]
+            first, drawn = drawn, drawn + math.ceil(count / 2)
+            counters = torch.arange(first + 1, drawn + 1, device=self.device)
+            words = mixed(torch.add(seeds, counters, alpha=INCREMENT))
+            # Each half of a word gives 24 bits, as many as a float holds, for a number in (-1, 1).
+            uniform = (words.view(torch.int32)[:, :count] >> 8).float().add_(0.5).mul_(2**-23)
+            return uniform.erfinv_().mul_(math.sqrt(2))
 
         return normal
 
+    def _seeds(self, time: int, purpose: Purpose) -> np.ndarray:
+        """Hash all that names each member's stream."""
+        times = np.array(self.ahead or [0], np.int64) + np.uint64(time % 2**64).view(np.int64)
+        shared = mixed(mixed(np.array([self.seed], np.int64)) + purpose) + times * INCREMENT
+        return mixed(mixed(shared) ^ np.array(self.members, np.uint64).view(np.int64))
 
-def _state(counter: Sequence[int], key: Sequence[int]) -> Any:
-    """Return the state of a Philox generator that has given nothing yet."""
-    unused = {"buffer": (0, 0, 0, 0), "buffer_pos": 4, "has_uint32": 0, "uinteger": 0}
-    return {"bit_generator": "Philox", "state": {"counter": counter, "key": key}, **unused}
+
+def mixed[Words: (Tensor, np.ndarray)](words: Words) -> Words:
+    """Apply SplitMix64's hash to signed 64-bit `words`, in place."""
+    for shift, factor in ROUNDS:
+        high = words >> shift
+        high &= 2 ** (64 - shift) - 1  # The shift has repeated the sign, which this clears.
+        words ^= high
+        if factor != 1:
+            words *= factor
+    return words
 
 
 def centred(normal: Normal) -> Normal:

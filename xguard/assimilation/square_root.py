@@ -107,7 +107,7 @@ class SquareRootUpdate:
         earlier = state.adaptive.last_reports, self.time, self.covariance.size
         state = state.adapted(last_reports=remembered(likelihood, self.time))
         likelihood, linear = differenced(likelihood, *earlier), differenced(linear, *earlier)
-        if len(linear) > linalg.DIRECT_LIMIT:
+        if not linalg.is_direct(linear):
             geometry = self.prior.geometry
             local = neighbourhoods(geometry.points[linear.cells(geometry.cells)])
             likelihood, linear = (

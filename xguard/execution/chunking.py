@@ -13,7 +13,7 @@ from xguard.execution.plan import Segment
 
 BLOCK_VALUES = 2**24  # One task's result has about this many values, unless the caller chooses.
 MEMBER_VALUES = 2**21  # So do the frames that a chunk of members samples at a time.
-# A CPU gains nothing from a batch of trajectories with more values in a frame.
+# A CPU gains nothing from a batch of trajectories with more values in a frame. A card does.
 BATCH_VALUES = 2**13
 BLOCKS, BLOCK_FRAMES = 8, (32, 128)  # Fewer tasks cost less, but the progress bar counts them.
 
@@ -39,6 +39,8 @@ class Chunking:
         size: int,
         chunks: Mapping[str, int],
         workers: int,
+        *,
+        gpu: bool = False,
     ) -> "Chunking":
         """Choose the sizes that `chunks` leaves open."""
         longest = max(len(run.steps) for _, run in trajectories[0])
@@ -47,7 +49,8 @@ class Chunking:
         wanted = chunks.get("realization", min(each, max(1, MEMBER_VALUES // held)))
         member_chunks = normalize_chunks(wanted, (members,))[0]
         edges = np.cumsum([0, *((members,) if method.couples else member_chunks)]).tolist()
-        fitting = min(BATCH_VALUES // (edges[1] * size), -(-len(trajectories) // workers))
+        batch_values = MEMBER_VALUES if gpu else BATCH_VALUES
+        fitting = min(batch_values // (edges[1] * size), -(-len(trajectories) // workers))
         most = chunks.get("trajectory", max(1, fitting))
         batches = _batches(trajectories, len(trajectories) if most == -1 else most, method)
         rows = edges[1] * max(map(len, batches))

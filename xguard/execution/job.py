@@ -117,7 +117,10 @@ def execute(
     gridded, options, chunks = job.transform.gridded, job.options, job.options.chunks or {}
     threads = client.nthreads() if (client := current_client()) else {}
     workers = max(1, sum(threads.values()))
-    chunking = Chunking.of(job.method, runs, len(options.members), gridded.size, chunks, workers)
+    # Workers choose their devices later, so this machine's hardware stands for theirs.
+    gpu = options.device != "cpu" if options.device else torch.cuda.is_available()
+    members = len(options.members)
+    chunking = Chunking.of(job.method, runs, members, gridded.size, chunks, workers, gpu=gpu)
     shared = SharedInputs(
         job.transform.climatology,
         job.transform.range_check(),

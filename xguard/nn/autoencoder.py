@@ -91,7 +91,9 @@ class Autoencoder(Codec):
         samples = self._patches(states).movedim(1, 0).flatten(1).double()
         variances, patterns = torch.linalg.eigh(samples @ samples.T / samples.shape[1])
         leading = patterns.flip(1)[:, : len(self.strength)]
-        self.patterns = (leading * leading.gather(0, leading.abs().argmax(0)[None]).sign()).float()
+        leading = leading * leading.gather(0, leading.abs().argmax(0)[None]).sign()
+        # They are contiguous, as they are when loaded, so that sums round alike.
+        self.patterns = leading.float().contiguous()
         sizes = variances.flip(0)[: len(self.strength)].clamp_min(1e-8).sqrt()
         self.strength = sizes.float().view(-1, 1, 1)
 

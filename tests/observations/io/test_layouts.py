@@ -18,7 +18,13 @@ def profiles(seed):
     """Three stations, each with some casts of some depths."""
     rng = np.random.default_rng(seed)
     rows = [
-        (f"0{s}", 10.0 + s, -170.0 + s, np.datetime64("2020-01-01") + 3 * cast + s, 5.0 * level)
+        (
+            f"0{s}",
+            10.0 + s,
+            -170.0 + s,
+            np.datetime64(f"2020-01-{1 + 3 * cast + s:02}"),
+            5.0 * level,
+        )
         for s in range(3)
         for cast in range(rng.integers(1, 4))
         for level in range(rng.integers(1, 5))

@@ -51,6 +51,11 @@ def split_parts(source: xr.Dataset, *, timeless: bool = False) -> list[xr.Datase
             f"The observations have no time among {listed(source.variables)}. Name it 'time', or "
             "say which column holds it, as in columns={'time': 'valid'}."
         )
+    if time not in variables:
+        raise ValueError(
+            f"The observations' dimension {time!r} has no labels, so their steps are unknown. Give "
+            f"them, as in obs.assign_coords({time}=...)."
+        )
     variables = _with_own_times(variables, whole, time)
     latitude = find(whole, "latitude")
     ragged = find_ragged_indices(variables, whole[latitude].dims if latitude else ())

@@ -174,7 +174,7 @@ def parse_dates(values: np.ndarray | pd.Series) -> np.ndarray:
         dates[others] = pd.to_datetime(text[others], format="mixed", utc=True, errors="coerce")
     if (unread := dates.isna() & text.notna()).any():
         raise ValueError(f"The observations' time {unique[unread.argmax()]!r} is no date. {REMEDY}")
-    return np.append(dates.dt.tz_convert(None).to_numpy(), np.datetime64("NaT"))[codes]
+    return np.append(dates.dt.tz_convert(None).to_numpy(), np.datetime64("NaT", "s"))[codes]
 
 
 def _year_first(text: pd.Series) -> pd.Series:

@@ -89,7 +89,7 @@ def _without_unwritten_dates(variable: xr.Variable) -> xr.Variable:
     if not str(clock["units"]).lower().startswith(("sec", "milli", "micro")):
         return variable  # In longer units it would not have decoded at all.
     unwritten = variable.values == _as_dates(xr.Variable("fill", fill, clock)).values[0]
-    return variable.copy(data=np.where(unwritten, np.datetime64("NaT"), variable.values))
+    return variable.copy(data=np.where(unwritten, np.datetime64("NaT", "s"), variable.values))
 
 
 def _as_text(variable: xr.Variable) -> xr.Variable:
