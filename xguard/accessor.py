@@ -3,14 +3,21 @@
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from inspect import signature
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xarray as xr
+lazy from matplotlib.figure import Figure
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from xguard.model import Model
+lazy from xguard.api.assimilate import assimilate
+lazy from xguard.api.at import at
+lazy from xguard.api.cross_validate import cross_validate
+lazy from xguard.api.fit import fit
+lazy from xguard.api.forecast import forecast
+lazy from xguard.api.learn_bias import learn_bias
+lazy from xguard.api.verify import verify
+lazy from xguard.diagnostics.statistics import stats
+lazy from xguard.model import Model
+lazy from xguard.plots.choice import plot
 
 
 @xr.register_dataset_accessor("guard")
@@ -28,55 +35,37 @@ class GuardAccessor:
         return update_wrapper(method, function)
 
     @property
-    def fit(self) -> Callable[..., "Model"]:
-        from xguard.api.fit import fit
-
+    def fit(self) -> Callable[..., Model]:
         return self._bound(fit)
 
     @property
     def forecast(self) -> Callable[..., Any]:
-        from xguard.api.forecast import forecast
-
         return self._bound(forecast)
 
     @property
     def assimilate(self) -> Callable[..., Any]:
-        from xguard.api.assimilate import assimilate
-
         return self._bound(assimilate)
 
     @property
     def at(self) -> Callable[..., Any]:
-        from xguard.api.at import at
-
         return self._bound(at)
 
     @property
     def learn_bias(self) -> Callable[..., xr.Dataset]:
-        from xguard.api.learn_bias import learn_bias
-
         return self._bound(learn_bias)
 
     @property
     def verify(self) -> Callable[..., xr.Dataset]:
-        from xguard.api.verify import verify
-
         return self._bound(verify)
 
     @property
     def cross_validate(self) -> Callable[..., xr.Dataset]:
-        from xguard.api.cross_validate import cross_validate
-
         return self._bound(cross_validate)
 
     @property
-    def plot(self) -> Callable[..., "Figure"]:
-        from xguard.plots.choice import plot
-
+    def plot(self) -> Callable[..., Figure]:
         return self._bound(plot)
 
     @property
     def stats(self) -> Callable[..., xr.Dataset]:
-        from xguard.diagnostics.statistics import stats
-
         return self._bound(stats)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xguard.version import __version__
+lazy from xguard import commands  # So --help does not wait for torch.
 
 EXPLAINED = (ValueError, OSError, MemoryError, FloatingPointError, RuntimeError)
 INTERRUPTED = 130
@@ -14,8 +15,6 @@ SCHEDULERS = "threads, processes, synchronous, or a dask cluster's address or fi
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
     options = vars(parser.parse_args(arguments))
-
-    from xguard import commands  # This comes after parsing, so that --help does not wait for torch.
 
     try:
         getattr(commands, options.pop("command"))(**options)

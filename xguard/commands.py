@@ -21,6 +21,7 @@ from xguard.execution.restart import RestartFile
 from xguard.execution.store import MARK, Store
 from xguard.files import locked, replacing, require_apart
 from xguard.grid.axes import find_axes
+lazy from xguard.demo import run_demo
 
 LOCAL_SCHEDULERS = ("threads", "processes", "synchronous")
 PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -112,8 +113,6 @@ def info(path: str | None = None) -> None:
 
 
 def demo(seed: int = 0) -> None:
-    from xguard.demo import run_demo
-
     run_demo(Path(), seed)
 
 

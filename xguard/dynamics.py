@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from numbers import Real
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, LazyImportType, MethodType
 from typing import Any
 
 import numpy as np
@@ -119,6 +119,8 @@ def _parts_of(function: Any) -> list[Any]:
     for code in codes:  # Inner functions use globals too.
         codes += [own for own in code.co_consts if isinstance(own, CodeType)]
     used = [function.__globals__.get(name) for code in codes for name in code.co_names]
+    # A name that is imported lazily must count the same before its first use as after.
+    used = [own.resolve() if isinstance(own, LazyImportType) else own for own in used]
     home = function.__module__
     used = [own for own in used if not callable(own) or getattr(own, "__module__", home) == home]
     cells = [cell.cell_contents for cell in function.__closure__ or ()]

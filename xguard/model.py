@@ -4,18 +4,17 @@ import os
 from functools import cached_property
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+lazy from matplotlib.figure import Figure
 
 from xguard.grid.clock import describe_step
 from xguard.grid.signature import Signature
 from xguard.priors import storage
 from xguard.priors.base import PRIORS, Prior, restore_prior
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from xguard.plots.curves import training_curves
 
 
 class Model:
@@ -66,7 +65,7 @@ class Model:
         storage.write(path, "model", header | {"training": self.training}, tensors)
 
     @classmethod
-    def read(cls, path: Path, code: Any = None) -> "Model":
+    def read(cls, path: Path, code: Any = None) -> Model:
         header, tensors = storage.read(path, "model")
         arrays = {name: t.numpy() for name, t in storage.section(tensors, "labels").items()}
         prior = restore_prior(header["prior"], storage.section(tensors, "prior"), code)
@@ -83,10 +82,8 @@ class Model:
     def __dask_tokenize__(self) -> str:
         return self.hash
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """Draw each network's held-out error during training."""
-        from xguard.plots.curves import training_curves
-
         return training_curves(self.training.get("stages", {}))
 
     def _facts(self) -> dict[str, str]:

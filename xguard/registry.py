@@ -4,13 +4,10 @@ import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from importlib import import_module
-from typing import Any, TypeVar
-
-T = TypeVar("T")
-Entry = TypeVar("Entry")
+from typing import Any
 
 
-class Registry(Mapping[str, T]):
+class Registry[T](Mapping[str, T]):
     """The implementations of one interface, by name.
 
     The first look-up imports every module of `package`, so a file that is put there and uses
@@ -21,7 +18,7 @@ class Registry(Mapping[str, T]):
         self._package = package
         self._entries: dict[str, T] = {}
 
-    def register(self, *names: str) -> Callable[[Entry], Entry]:
+    def register[Entry](self, *names: str) -> Callable[[Entry], Entry]:
         """Return a decorator that enters a class or a function under each of `names`."""
 
         def enter(entry: Any) -> Any:

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-Tree = TypeVar("Tree")
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool]) -> Any:
@@ -30,6 +28,6 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any
     return walk(tree)
 
 
-def to_device(tree: Tree, device: torch.device, *, copy: bool = False) -> Tree:
+def to_device[Tree](tree: Tree, device: torch.device, *, copy: bool = False) -> Tree:
     """Move every tensor in `tree`. With `copy`, no tensor stays a view of a larger one."""
     return map_leaves(lambda tensor: tensor.to(device, copy=copy), tree, torch.is_tensor)

@@ -311,3 +311,12 @@ def test_a_start_that_is_plainly_noisy_gets_a_spread_unasked():
     )
     assert exact < 0.1 * told
     assert found == pytest.approx(told, rel=0.3)
+
+
+def test_a_step_keeps_its_identity_once_it_has_used_a_lazy_import():
+    module = {"__name__": "user"}
+    exec("lazy from math import tau\ndef step(state): return state * tau", module)
+    model = xguard.Dynamics(module["step"])
+    before = model.identity
+    module["step"](1)
+    assert model.identity == before

@@ -89,7 +89,9 @@ def calls(truth, record, model, diffusion):
         "chaotic": shipped(flame, 8),
         "interpolant": shipped(eddies, 16, members=2),
         "transport": shipped(xguard.datasets.kolmogorov(3), 16, members=6),
-        "rain": analysis(rain.head(time=8), rain.rain[8:, ::4, ::4], model=nowcaster, time=None, error=0.1),
+        "rain": analysis(
+            rain.head(time=8), rain.rain[8:, ::4, ::4], model=nowcaster, time=None, error=0.1
+        ),
         "hindcasts": lambda **k: record.guard.forecast(
             2, start=record.time[-9::3], model=diffusion, seed=0, **k
         ),

@@ -288,3 +288,8 @@ def test_a_filter_never_sees_the_future(analyse, obs):
     changed.tas[:, -1] += 5
     xr.testing.assert_equal(analyse(obs, lag=0)[:, :-1], analyse(changed, lag=0)[:, :-1])
     assert not analyse(obs)[:, -2].equals(analyse(changed)[:, -2])
+
+
+def test_observations_whose_time_has_no_labels_are_refused(record, model):
+    with pytest.raises(ValueError, match="'time' has no labels"):
+        record.guard.assimilate(record.tail(time=2).drop_vars("time"), model=model, error=1)

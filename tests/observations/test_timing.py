@@ -57,9 +57,10 @@ def test_hourly_reports_end_with_their_last_whole_step(six_hourly):
 
 def test_a_daily_mean_without_bounds_covers_its_day(six_hourly):
     obs = hourly(np.full(25, 280.0), cell_methods="time: mean")[::24] + np.array([0, 1.0])
-    found, _ = at_station(six_hourly, obs.assign_attrs(cell_methods="time: mean"))
+    # With a shorter lag, the second day would revise only some of the first one's frames.
+    found, _ = at_station(six_hourly, obs.assign_attrs(cell_methods="time: mean"), lag=8)
     days = [np.average(found[i : i + 5], weights=[1, 2, 2, 2, 1]) for i in (0, 4)]
-    np.testing.assert_allclose(days, [280, 281], atol=0.1)  # from a first guess of 285
+    np.testing.assert_allclose(days, [280, 281], atol=0.02)  # from a first guess of 285
 
 
 def test_bounds_outweigh_a_label_at_the_end(record):

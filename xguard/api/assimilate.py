@@ -10,7 +10,6 @@ import numpy as np
 import xarray as xr
 
 from xguard import catalogue
-from xguard.api.forecast import Data
 from xguard.api.inputs import default_model, with_forcing
 from xguard.api.methods import MethodChoice, MethodLike
 from xguard.api.own_model import OwnEnsemble, ensemble_model, resolved
@@ -42,7 +41,7 @@ from xguard.transform import StateTransform
 
 
 @reusing_memory()
-def assimilate(
+def assimilate[Data: (xr.Dataset, xr.DataArray)](
     ds: Data,
     obs: Source | Sequence[Source] | None = None,
     *,

@@ -3,7 +3,7 @@
 import datetime as dt
 import os
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -22,10 +22,8 @@ from xguard.execution.segments import plan_forecasts
 from xguard.grid.axes import on_valid_times
 from xguard.transform import StateTransform
 
-Data = TypeVar("Data", xr.Dataset, xr.DataArray)
 
-
-def forecast(
+def forecast[Data: (xr.Dataset, xr.DataArray)](
     ds: Data,
     lead: int | str | dt.timedelta | np.timedelta64,
     *,

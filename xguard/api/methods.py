@@ -1,7 +1,6 @@
 """Settle `method=` for one call, and refuse what cannot work before any work is done."""
 
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from xguard.priors.base import Prior
 from xguard.priors.follmer import SDE
 from xguard.priors.gaussian import GaussianPrior, require_small_window
 
-MethodLike: TypeAlias = str | EnsembleFilter | WindowMethod | SDE | None
+type MethodLike = str | EnsembleFilter | WindowMethod | SDE | None
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class MethodChoice:
     @classmethod
     def of(
         cls, method: MethodLike, model: Model | None, state_size: int, *, assimilating: bool
-    ) -> "MethodChoice":
+    ) -> MethodChoice:
         """Read `method=`. Without a `model`, the prior is going to be a Gaussian one."""
         if isinstance(method, SDE):
             if (kind := model.kind if model else "gaussian") != "interpolant":

@@ -110,7 +110,7 @@ class OwnEnsemble:
     @classmethod
     def of(
         cls, ds: xr.Dataset | xr.DataArray, time: Any, read: Callable[[Gridded], ObservationTable]
-    ) -> "OwnEnsemble | None":
+    ) -> OwnEnsemble | None:
         """Return None if `ds` has too few members, or is a record to fit a prior to.
 
         It is a record if it has no leads, and many frames lie outside the period or the period goes

@@ -44,7 +44,7 @@ class Period:
         *,
         cycle: bool,
         done: int | None,
-    ) -> "Period":
+    ) -> Period:
         """Read `time`, given the step of each value `observed`.
 
         The restart of a `cycle`, if there is one yet, has had the steps up to `done`.

@@ -63,7 +63,7 @@ class Sampling:
     chunks: Chunks
 
     @classmethod
-    def of(cls, members: int | None, seed: int | None, chunks: Chunks) -> "Sampling":
+    def of(cls, members: int | None, seed: int | None, chunks: Chunks) -> Sampling:
         if not isinstance(chunks, Mapping | int | None) and chunks != "auto":
             refuse("chunks", chunks, "'auto', or a size for 'time'")
         return cls(member_count(members), chosen_seed(seed), chunks)

@@ -44,7 +44,7 @@ class DivergenceMonitor:
         )
         return min(1.0, max(share * (odds >= ALARM) for odds, share in needs))
 
-    def after(self, innovations: Innovations) -> "DivergenceMonitor":
+    def after(self, innovations: Innovations) -> DivergenceMonitor:
         """Add one step's evidence to the first two tests."""
         total, squared = innovations.variance, innovations.mean**2
         ratio = squared / total
@@ -61,7 +61,7 @@ class DivergenceMonitor:
 
     def following(
         self, innovation: Tensor, pattern: Tensor, variance: Tensor, vigilance: float = 1.0
-    ) -> "DivergenceMonitor":
+    ) -> DivergenceMonitor:
         """Add the evidence that `innovation`, with this expected `variance`, has the `pattern`."""
         terms = (innovation * pattern / variance).double()
         if not bool(terms.any()):
@@ -74,7 +74,7 @@ class DivergenceMonitor:
         size = self.drift_size + 0.1 * (amplitude - self.drift_size)
         return replace(self, drift_odds=max(0.0, self.drift_odds + evidence), drift_size=size)
 
-    def watching(self, frame: Tensor) -> "DivergenceMonitor":
+    def watching(self, frame: Tensor) -> DivergenceMonitor:
         """Raise the alarm if most members of `frame` have left the range that a network can see."""
         beyond = bool(frame.abs().amax(1).median() > INPUT_LIMIT)
         return replace(self, climate_odds=ALARM) if beyond else self

@@ -163,7 +163,7 @@ class Gain:
         localisation: Localisation,
         exact: ProjectedModes | None = None,
         share: float = 1.0,
-    ) -> "Gain":
+    ) -> Gain:
         """Build the gain. `forecast` (members, frames, state) runs from the latest frame back."""
         sampled = SampledCovariance(likelihood, forecast, localisation) if share else None
         return cls(noise, sampled, exact if share < 1 else None, share)

@@ -106,7 +106,7 @@ class Scattered:
     value: Tensor
     noise: Tensor
 
-    def where(self, keep: Tensor) -> "Scattered":
+    def where(self, keep: Tensor) -> Scattered:
         used, place = self.place[keep].unique(return_inverse=True)
         return Scattered(
             self.places[used], place, self.step[keep], self.value[keep], self.noise[keep]

@@ -41,12 +41,12 @@ class NonlinearOperator:
                 values[:, rows] = function(anomalies[:, rows] + self.offset[rows]) / self.unit[rows]
         return values
 
-    def where(self, keep: Tensor) -> "NonlinearOperator | None":
+    def where(self, keep: Tensor) -> NonlinearOperator | None:
         function, offset, unit = self.function[keep], self.offset[keep], self.unit[keep]
         kept = replace(self, function=function, offset=offset, unit=unit)
         return kept if bool((function >= 0).any()) else None
 
-    def after(self, count: int) -> "NonlinearOperator":
+    def after(self, count: int) -> NonlinearOperator:
         """Put `count` linear observations in front."""
         return replace(
             self,
@@ -70,7 +70,7 @@ class Provenance(NamedTuple):
     station: Tensor
     persistence: Tensor
 
-    def after(self, count: int) -> "Provenance":
+    def after(self, count: int) -> Provenance:
         """Put `count` values of the grid in front."""
         pairs = zip(self, (-1, 1, torch.inf, 0, 0), strict=True)
         return Provenance(*(F.pad(column, (count, 0), value=value) for column, value in pairs))
@@ -101,7 +101,7 @@ class Likelihood:
     neighbourhoods: Neighbourhoods | None = None  # A crowded frame is solved by these.
 
     @classmethod
-    def of_elements(cls, elements: Tensor, frame: Tensor, variance: Tensor) -> "Likelihood":
+    def of_elements(cls, elements: Tensor, frame: Tensor, variance: Tensor) -> Likelihood:
         """Observe `elements` of `frame` (1 or members, state), with the `variance` (state,)."""
         rows = torch.arange(len(elements), device=elements.device)
         ones = torch.ones(len(elements), device=elements.device)
@@ -118,7 +118,7 @@ class Likelihood:
         )
 
     @classmethod
-    def of_frames(cls, frames: Sequence["Likelihood | None"]) -> "Likelihood | None":
+    def of_frames(cls, frames: Sequence[Likelihood | None]) -> Likelihood | None:
         """Join the likelihoods of consecutive frames, as one with independent errors."""
         parts = {i: part for i, part in enumerate(frames) if part}
         if not parts:
@@ -175,7 +175,7 @@ class Likelihood:
         own = self.variance.sqrt() * normal(len(self))
         return own + normal(self.shared.shape[1]) @ self.shared.T if self.shared.numel() else own
 
-    def where(self, keep: Tensor) -> "Likelihood":
+    def where(self, keep: Tensor) -> Likelihood:
         """Select the observations for which `keep` (count,) is True."""
         entries = keep[self.rows]
         return Likelihood(
@@ -191,7 +191,7 @@ class Likelihood:
             self.provenance and Provenance(*(column[keep] for column in self.provenance)),
         )
 
-    def of_frame(self, back: int, size: int) -> "Likelihood":
+    def of_frame(self, back: int, size: int) -> Likelihood:
         """Keep the part of A that takes the `size` columns from `back * size` on."""
         if size >= self.size:
             return self
@@ -201,7 +201,7 @@ class Likelihood:
             self, rows=self.rows[own], columns=columns, weights=self.weights[own], size=size
         )
 
-    def given_earlier(self, past: Sequence[Tensor], *, unrevised: bool = False) -> "Likelihood":
+    def given_earlier(self, past: Sequence[Tensor], *, unrevised: bool = False) -> Likelihood:
         """Return the likelihood of the step's own frame, for members with this `past`.
 
         The past runs from the oldest frame. If it is `unrevised` by these observations, its spread
@@ -217,12 +217,12 @@ class Likelihood:
             earlier = earlier.mean(0)
         return replace(self.of_frame(0, size), values=self.values - earlier, variance=variance)
 
-    def with_errors_of(self, estimated: "Likelihood") -> "Likelihood":
+    def with_errors_of(self, estimated: Likelihood) -> Likelihood:
         """Take the unknown variances from `estimated`."""
         variance = torch.where(self.unknown < 0, self.variance, estimated.variance)
         return replace(self, variance=variance, unknown=estimated.unknown)
 
-    def __add__(self, other: "Likelihood") -> "Likelihood":
+    def __add__(self, other: Likelihood) -> Likelihood:
         assert self.nonlinear is None
         members = max(len(self.values), len(other.values))
         return Likelihood(

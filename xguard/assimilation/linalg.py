@@ -152,25 +152,25 @@ class ProjectedCovariance(ObservedCovariance):
         positive = replace(self.likelihood, weights=self.likelihood.weights.abs())
         return positive(self.covariance.variance().sqrt()[None])[0] ** 2
 
-    def with_variance(self, variance: Tensor) -> "ProjectedCovariance":
+    def with_variance(self, variance: Tensor) -> ProjectedCovariance:
         """Return the same for observations with another error `variance`."""
         other = ProjectedCovariance(replace(self.likelihood, variance=variance), self.covariance)
         return self._sharing(other, 1)
 
-    def with_values(self, values: Tensor) -> "ProjectedCovariance":
+    def with_values(self, values: Tensor) -> ProjectedCovariance:
         """Return the same for other observed `values`, with all that has been factored."""
         other = copy(self)
         other.likelihood = replace(self.likelihood, values=values)
         return other
 
-    def times(self, factor: float) -> "ProjectedCovariance":
+    def times(self, factor: float) -> ProjectedCovariance:
         """Return the same for a multiple of C."""
         if factor == 1:
             return self
         other = ProjectedCovariance(self.likelihood, self.covariance.times(factor))
         return self._sharing(other, factor)
 
-    def _sharing(self, other: "ProjectedCovariance", factor: float) -> "ProjectedCovariance":
+    def _sharing(self, other: ProjectedCovariance, factor: float) -> ProjectedCovariance:
         """Spare `other`, which is `factor` times this one, the work of forming its own."""
         if self._is_small:
             other._small = self._small

@@ -54,7 +54,7 @@ class Noise:
     device: torch.device
     ahead: Sequence[int] = ()
 
-    def of(self, rows: slice) -> "Noise":
+    def of(self, rows: slice) -> Noise:
         return replace(self, members=self.members[rows], ahead=self.ahead[rows])
 
     def cases(self, time: int) -> Cases:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -134,9 +134,6 @@ def of_rows(values: Any, rows: slice) -> Any:
     return values if len(values) == 1 else values[rows]
 
 
-T = TypeVar("T")
-
-
 class MemberExecutor:
     """Does the members' work here, in batches that suit the device and halve if memory runs out.
 
@@ -155,7 +152,7 @@ class MemberExecutor:
 
         return self.halving(attempt, min(len(work.history), _batch_for(prior, work)))
 
-    def halving(self, attempt: Callable[[int], T], size: int) -> T:
+    def halving[T](self, attempt: Callable[[int], T], size: int) -> T:
         """Call `attempt` with a batch `size`, which is halved for good until it fits in memory."""
         while True:
             size = int(min(size, self.most))

@@ -32,7 +32,7 @@ LARGEST_VARIANCE = 4.0
 BLEND_WEIGHTS = (0.0, 0.2, 0.5, 1.0)
 JITTER = 1e-5  # The noise grows by this share, against rounding where observations are exact.
 
-_modes: WeakKeyDictionary[Prior, dict[int, "Modes | None"]] = WeakKeyDictionary()
+_modes: WeakKeyDictionary[Prior, dict[int, Modes | None]] = WeakKeyDictionary()
 
 
 class Modes:
@@ -144,7 +144,7 @@ class ReducedRankFilter:
     kept: tuple[int, int]
 
     def analysis(
-        self, projected: "ProjectedModes | None" = None, noise: ProjectedCovariance | None = None
+        self, projected: ProjectedModes | None = None, noise: ProjectedCovariance | None = None
     ) -> Tensor:
         """Return the kept `errors` once the noise is added and these observations are used."""
         rank = self.modes.rank
@@ -177,7 +177,7 @@ class ProjectedModes:
     def __call__(self, values: Tensor) -> Tensor:
         return values @ self.matrix
 
-    def where(self, keep: Tensor) -> "ProjectedModes":
+    def where(self, keep: Tensor) -> ProjectedModes:
         """Select the observations for which `keep` (count,) is True."""
         other = copy(self)
         other.likelihood, other.matrix = self.likelihood.where(keep), self.matrix[keep][:, keep]

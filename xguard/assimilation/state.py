@@ -71,7 +71,7 @@ class AdaptiveState:
         return {STORED_AS.get(k, k): np.asarray(v) for k, v in (own | vars(self.monitor)).items()}
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "AdaptiveState":
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> AdaptiveState:
         names = {stored: name for name, stored in STORED_AS.items()}
         values: dict[str, Any] = {
             names.get(key, key): torch.tensor(array) if array.ndim else array.item()
@@ -110,7 +110,7 @@ class State:
     adaptive: AdaptiveState = field(default_factory=AdaptiveState)
     diagnostics: tuple[Tensor, ...] = ()
 
-    def extended(self, new: Tensor, reach: int = 0) -> "State":
+    def extended(self, new: Tensor, reach: int = 0) -> State:
         """Append the frames `new` (members, frames, state). The history grows up to `reach`."""
         dropped = 0 if self.history.shape[1] < reach else new.shape[1]
         history = torch.cat([self.history, new], 1)[:, dropped:]
@@ -121,16 +121,16 @@ class State:
         settled = max(0, len(self.frames) - lag)
         return [*self.frames[settled : -self.history.shape[1]], *self.history.unbind(1)]
 
-    def revised(self, past: Sequence[Tensor], lag: int) -> "State":
+    def revised(self, past: Sequence[Tensor], lag: int) -> State:
         """Put these frames in the place of `self.past(lag)`."""
         count = min(lag, len(self.frames))
         history = torch.stack(list(past[-self.history.shape[1] :]), 1)
         frames = (*self.frames[: len(self.frames) - count], *past[len(past) - count :])
         return replace(self, history=history, frames=frames)
 
-    def adapted(self, **changes: Any) -> "State":
+    def adapted(self, **changes: Any) -> State:
         return replace(self, adaptive=replace(self.adaptive, **changes))
 
-    def to(self, device: torch.device) -> "State":
+    def to(self, device: torch.device) -> State:
         moved = to_device(replace(self, diagnostics=()), device)
         return replace(moved, diagnostics=self.diagnostics)

@@ -7,7 +7,6 @@ truth are left out; a NaN in the sample gives NaN. A lazy input gives a lazy res
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import xarray as xr
@@ -18,25 +17,25 @@ from xguard.grid.clock import find_clock
 
 __all__ = ["correlation", "high_correlation_time", "mse", "rmsd"]
 
-Data = TypeVar("Data", xr.Dataset, xr.DataArray)
 
-
-def mse(sample: Data, truth: Data) -> Data:
+def mse[Data: (xr.Dataset, xr.DataArray)](sample: Data, truth: Data) -> Data:
     """The mean squared error over space, at each time."""
     return _scored(sample, truth, "mean squared error", _Pair.mse)
 
 
-def correlation(sample: Data, truth: Data) -> Data:
+def correlation[Data: (xr.Dataset, xr.DataArray)](sample: Data, truth: Data) -> Data:
     """Pearson's correlation over space, at each time."""
     return _scored(sample, truth, "correlation", _Pair.correlation)
 
 
-def rmsd(sample: Data, truth: Data) -> Data:
+def rmsd[Data: (xr.Dataset, xr.DataArray)](sample: Data, truth: Data) -> Data:
     """The root of the mean of `mse` over time. The paper's plots show √cells times this."""
     return _scored(sample, truth, "root mean square deviation", _Pair.rmsd)
 
 
-def high_correlation_time(sample: Data, truth: Data, *, threshold: float = 0.8) -> Data:
+def high_correlation_time[Data: (xr.Dataset, xr.DataArray)](
+    sample: Data, truth: Data, *, threshold: float = 0.8
+) -> Data:
     """The time step, times the number of frames before `correlation` first fails `threshold`.
 
     Frames that recover later do not count, and a sample that never fails scores its whole length.
@@ -88,7 +87,9 @@ def _in_units(values: xr.DataArray, units: str) -> xr.DataArray:
     return values.drop_attrs(deep=False).assign_attrs(units=units)
 
 
-def _scored(sample: Data, truth: Data, title: str, score: Callable[[_Pair], xr.DataArray]) -> Data:
+def _scored[Data: (xr.Dataset, xr.DataArray)](
+    sample: Data, truth: Data, title: str, score: Callable[[_Pair], xr.DataArray]
+) -> Data:
     ds = as_dataset(sample)
     axes = find_axes(ds)
     if isinstance(truth, xr.DataArray) and len(axes.variables) == 1:

@@ -10,7 +10,7 @@ import platform
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TypeVar, cast
+from typing import cast
 
 TRIM, MMAP = -1, -3  # These are the parameters of mallopt.
 # Unless it is told others, glibc reaches at most these by itself.
@@ -18,12 +18,12 @@ GLIBCS_MOST = {TRIM: 2**26, MMAP: 2**25}
 WORKING = {TRIM: 2**28, MMAP: 2**25}
 VARIABLES = {TRIM: "MALLOC_TRIM_THRESHOLD_", MMAP: "MALLOC_MMAP_THRESHOLD_"}
 
-Setting = TypeVar("Setting", bound=Callable[[], AbstractContextManager[None]])
-
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def shared_by_threads(setting: Setting) -> Setting:
+def shared_by_threads[Setting: Callable[[], AbstractContextManager[None]]](
+    setting: Setting,
+) -> Setting:
     """Have a process-wide `setting` hold from when its first user enters until the last leaves."""
     lock, active, users = threading.Lock(), ExitStack(), 0
 

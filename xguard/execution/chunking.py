@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 from dask.array.core import normalize_chunks
@@ -41,7 +41,7 @@ class Chunking:
         workers: int,
         *,
         gpu: bool = False,
-    ) -> "Chunking":
+    ) -> Chunking:
         """Choose the sizes that `chunks` leaves open."""
         longest = max(len(run.steps) for _, run in trajectories[0])
         held = size * min(method.stride, longest)
@@ -67,7 +67,7 @@ class Chunking:
 
     @property
     def members(self) -> list[slice]:
-        return list(map(slice, self.edges[:-1], self.edges[1:]))
+        return [slice(*pair) for pair in pairwise(self.edges)]
 
 
 def _batches(

@@ -20,7 +20,7 @@ def current_worker() -> Any:
     """Return the `distributed` worker that runs this task, if one does."""
     try:
         return sys.modules["distributed"].get_worker()
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         return None
 
 

@@ -39,7 +39,7 @@ class History:
     @classmethod
     def of(
         cls, transform: StateTransform, members: np.ndarray, last: int, identity: dict[str, Any]
-    ) -> "History":
+    ) -> History:
         gridded = transform.gridded
         header = {
             "model": transform.model.hash,

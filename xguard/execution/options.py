@@ -4,7 +4,7 @@ import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import psutil
@@ -16,7 +16,7 @@ from xguard.execution.store import Store
 from xguard.grid.deviations import deviations_on
 from xguard.grid.gridded import Gridded
 
-Chunks: TypeAlias = Mapping[Hashable, int] | int | str | None
+type Chunks = Mapping[Hashable, int] | int | str | None
 DEFAULT_MEMBERS = 32
 # Past these limits, even planning a lazy result takes minutes.
 MOST_MEMBERS, MOST_STEPS, MOST_TASKS = 10**5, 10**6, 10**5
@@ -58,7 +58,7 @@ class Options:
         device: Any,
         store: str | os.PathLike[str] | None = None,
         overwrite: bool = False,
-    ) -> "Options":
+    ) -> Options:
         check_device(device)
         labels = gridded.members
         count = member_count(members)
@@ -81,14 +81,14 @@ class Options:
             seed = target.earlier().get("seed")
         return cls(labels, chosen_seed(seed), _chunk_sizes(gridded, chunks), device, target)
 
-    def with_feedback(self, chunks: Chunks) -> "Options":
+    def with_feedback(self, chunks: Chunks) -> Options:
         return replace(self.at_once("feedback=", chunks), feedback=True)
 
-    def with_start_error(self, gridded: Gridded, given: Any) -> "Options":
+    def with_start_error(self, gridded: Gridded, given: Any) -> Options:
         error = None if given is None else deviations_on(gridded, given, "start_error")
         return replace(self, start_error=error)
 
-    def at_once(self, argument: str, chunks: Chunks) -> "Options":
+    def at_once(self, argument: str, chunks: Chunks) -> Options:
         """Have the result computed in memory, as this `argument` needs."""
         if chunks is not None or self.store:
             raise ValueError(

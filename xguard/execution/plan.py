@@ -28,14 +28,14 @@ class InitialCondition:
     cold: bool
     adaptive: AdaptiveState = field(default_factory=AdaptiveState)
     phase: np.ndarray = field(default_factory=lambda: np.empty((1, 0, 2)))
-    approach: Callable[[np.ndarray], "Segment"] | None = None
+    approach: Callable[[np.ndarray], Segment] | None = None
     own: bool = False  # The frames are a filter's own, and so have no error of measurement.
 
-    def of_members(self, members: slice) -> "InitialCondition":
+    def of_members(self, members: slice) -> InitialCondition:
         return replace(self, frames=of_rows(self.frames, members))
 
     @staticmethod
-    def together(origins: Sequence["InitialCondition"], members: int) -> "InitialCondition":
+    def together(origins: Sequence[InitialCondition], members: int) -> InitialCondition:
         """Join those of several trajectories, with a row for each member and trajectory."""
         if len(origins) == 1:
             return origins[0]
@@ -67,7 +67,7 @@ class Run:
         return self.backgrounds[max(begun)] if begun and step >= self.first else None
 
     @staticmethod
-    def together(runs: Sequence["Run"]) -> "Run":
+    def together(runs: Sequence[Run]) -> Run:
         """Join forecasts of one length, with a case for each if their times differ."""
         if all(run.first == runs[0].first for run in runs) and runs[0].phase.shape[2] == 2:
             return runs[0]
@@ -79,7 +79,7 @@ class Run:
         cases = self.phase.shape[1]
         return np.tile(self.phase[row], (1 if cases == 1 else members // cases, 1))
 
-    def part(self, first: int, stop: int) -> "Run":
+    def part(self, first: int, stop: int) -> Run:
         """Select the steps from `first` up to `stop`, without their `known` values."""
         inside = slice(*np.searchsorted(self.steps, [first, stop]))
         given = slice(*np.searchsorted(self.known_steps, [first, stop]))

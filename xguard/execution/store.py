@@ -29,7 +29,7 @@ class Store:
     overwrite: bool
 
     @classmethod
-    def at(cls, path: str | os.PathLike[str] | None, overwrite: bool) -> "Store | None":
+    def at(cls, path: str | os.PathLike[str] | None, overwrite: bool) -> Store | None:
         if path is None:
             return None
         if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+lazy import zarr
 
 from xguard.assimilation.state import AdaptiveState, State
 from xguard.execution.task import sample_block
@@ -50,8 +51,6 @@ class ZarrWriter:
 
     def write(self, chain: Chain, done: int, block: np.ndarray, state: State) -> None:
         """Write `block` (members, trajectories, steps, state), which brings the chain to `done`."""
-        import zarr
-
         members = slice(chain.member, chain.member + len(block))
         steps = slice(chain.step + done - block.shape[2], chain.step + done)
         for name, elements in self.fields.items():

@@ -181,7 +181,7 @@ class Axes:
     variables: tuple[Hashable, ...]  # These make up the state, and are sorted by name.
     left_out: tuple[Hashable, ...]  # These change with time, but are not fields on the grid.
 
-    def with_variables(self, names: Sequence[Hashable]) -> "Axes":
+    def with_variables(self, names: Sequence[Hashable]) -> Axes:
         variables = tuple(sorted({*self.variables, *names}, key=str))
         left_out = tuple(name for name in self.left_out if name not in names)
         return replace(self, variables=variables, left_out=left_out)

@@ -43,7 +43,7 @@ class Invalid:
     slack: float
 
     @classmethod
-    def of(cls, variable: xr.Variable, sample: np.ndarray, rounding: float = 0.0) -> "Invalid":
+    def of(cls, variable: xr.Variable, sample: np.ndarray, rounding: float = 0.0) -> Invalid:
         """Read the attributes. A `sample` of the values shows whether they still hold."""
         codes = np.ravel(variable.attrs["flag_values"]) if holds_codes(variable) else np.empty(0)
         unpacked = _unpacked(variable, codes.astype(float)) if codes.dtype.kind in "fiu" else []

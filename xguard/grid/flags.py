@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -10,8 +10,8 @@ import xarray as xr
 
 from xguard.arguments import listed
 
-Flags: TypeAlias = Collection[int | str] | Literal["all"]
-GoodFlags: TypeAlias = Flags | Mapping[Hashable, Flags] | None
+type Flags = Collection[int | str] | Literal["all"]
+type GoodFlags = Flags | Mapping[Hashable, Flags] | None
 
 BAD = re.compile(
     r"bad|fail|fault|suspect|suspicious|doubt|question|dubious|erroneous|invalid|reject|wrong|spike"

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
-import scipy  # Its `signal` takes half a second to load, which it then does only when used.
 import xarray as xr
+lazy from scipy import signal
 
 from xguard.arguments import listed
 from xguard.grid.axes import as_dataset, find
@@ -64,7 +64,7 @@ class Forcing:
             values = self._read(name, wanted, trajectory, needed)
             for scale in TIME_SCALES:
                 weights = np.exp(-np.arange(REMEMBERED + 1) / scale) if scale else np.ones(1)
-                faded = scipy.signal.lfilter(weights / weights.sum(), 1, values, axis=0)
+                faded = signal.lfilter(weights / weights.sum(), 1, values, axis=0)
                 features.append(faded[np.searchsorted(wanted, steps)].astype(np.float32))
         return np.stack(np.broadcast_arrays(*features), 1)
 

@@ -78,7 +78,7 @@ class Elements:
     sines: int
 
     @classmethod
-    def of(cls, gridded: Gridded, name: Hashable) -> "Elements":
+    def of(cls, gridded: Gridded, name: Hashable) -> Elements:
         elements = np.arange(gridded.size).reshape(1, 1, 1, -1)
         index = _laid_out(elements[..., _span(gridded, name)[0]], gridded, name)
         index = index.isel({dim: 0 for dim in index.dims if dim not in gridded.axes.space})

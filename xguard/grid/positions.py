@@ -41,7 +41,7 @@ def from_projection(ds: xr.Dataset) -> list[xr.DataArray] | None:
         mapping = {"grid_mapping_name": "rotated_latitude_longitude", **angles}
     try:
         crs = pyproj.CRS.from_cf(mapping)
-    except (pyproj.exceptions.CRSError, KeyError):
+    except pyproj.exceptions.CRSError, KeyError:
         return None  # The grid still works in its own coordinates.
     if crs.geodetic_crs is None:
         return None

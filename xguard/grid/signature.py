@@ -76,7 +76,7 @@ class Signature:
         return header | {key: value for key, value in optional.items() if value}, arrays
 
     @classmethod
-    def from_plain(cls, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Signature":
+    def from_plain(cls, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Signature:
         dims = tuple(header["dims"])
         coordinates = tuple(arrays[f"axis{i}"] for i in range(len(dims)))
         return cls(

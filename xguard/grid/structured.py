@@ -117,7 +117,7 @@ class Grid:
             areas = np.outer(areas, np.diff(edges)).ravel()
         return areas
 
-    def difference(self, other: "Grid") -> str | None:
+    def difference(self, other: Grid) -> str | None:
         """Say how `other` differs from this grid, if it does."""
         if self.dims != other.dims or self.shape != other.shape:
             return "the dimensions differ"
@@ -127,21 +127,21 @@ class Grid:
             return "the latitudes and longitudes of the cells differ"
         return None
 
-    def require_same(self, model: "Grid") -> None:
+    def require_same(self, model: Grid) -> None:
         if difference := self.difference(model):
             raise ValueError(
                 f"The data are on the grid {self}, and the model on {model}: {difference}. Regrid "
                 "the data to the model's grid, or fit a model on this one."
             )
 
-    def _same_labels(self, other: "Grid", dim: str) -> bool:
+    def _same_labels(self, other: Grid, dim: str) -> bool:
         axis = self.dims.index(dim)
         gap = self.coordinates[axis] - other.coordinates[axis]
         if dim == "lon":
             gap = (gap + 180) % 360 - 180
         return bool(np.abs(gap).max() <= CELL_TOLERANCE * np.diff(other.coordinates[axis]).min())
 
-    def _same_positions(self, other: "Grid") -> bool:
+    def _same_positions(self, other: Grid) -> bool:
         if self.positions is None or other.positions is None:
             return True
         return bool(np.abs(self.points() - other.points()).max() < 1e-5)

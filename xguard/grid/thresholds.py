@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -14,7 +14,7 @@ from xguard.grid.clock import CalendarClock, find_clock
 from xguard.grid.units import as_water, conversion_between
 from xguard.grid.variables import is_rain
 
-Thresholds: TypeAlias = float | str | Sequence[float | str]
+type Thresholds = float | str | Sequence[float | str]
 WRITTEN = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^,\d].*?)?\s*")
 
 

@@ -31,7 +31,7 @@ class Tiling:
     weight: Tensor
     cells: int
 
-    def by_variable(self, variables: int) -> "Tiling":
+    def by_variable(self, variables: int) -> Tiling:
         shape = variables * len(self.index), -1
         return Tiling(self.index.view(shape), self.weight.reshape(shape), self.cells)
 

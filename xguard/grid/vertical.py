@@ -22,7 +22,7 @@ class Vertical:
     values: np.ndarray
 
     @classmethod
-    def of(cls, variable: xr.DataArray, latitude: np.ndarray | float = 45.0) -> "Vertical":
+    def of(cls, variable: xr.DataArray, latitude: np.ndarray | float = 45.0) -> Vertical:
         values, units = variable.values.astype(float), variable.attrs.get("units")
         name, standard = str(variable.name).lower(), str(variable.attrs.get("standard_name", ""))
         if converts(units, "Pa"):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from xguard.arguments import refuse, whole_number
 from xguard.registry import Registry
 
-NETWORKS: Registry[type["Network"]] = Registry("xguard.nn")
+NETWORKS: Registry[type[Network]] = Registry("xguard.nn")
 
 
 class Network(nn.Module, ABC):
@@ -97,7 +97,7 @@ class Architecture:
                 "'unet', 'gated', or a subclass of xguard.Network that is defined by now",
             )
 
-    def filled_from(self, other: "Architecture") -> "Architecture":
+    def filled_from(self, other: Architecture) -> Architecture:
         """Take whatever was left out from `other`."""
         return replace(other, **{k: v for k, v in asdict(self).items() if v is not None})
 
@@ -110,7 +110,7 @@ class Architecture:
         *,
         gpu: bool,
         small_denoiser: bool,
-    ) -> "Architecture":
+    ) -> Architecture:
         """Choose whatever was left out, for so many `frames` of a grid with this `shape`."""
         if min(shape) == 1 or self.network == "gated":
             denoiser = self.width or (16 if small_denoiser else 32)
@@ -140,7 +140,7 @@ class Architecture:
         return asdict(self)
 
     @classmethod
-    def from_header(cls, header: Mapping[str, Any], kind: str) -> "Architecture":
+    def from_header(cls, header: Mapping[str, Any], kind: str) -> Architecture:
         """Read a file's settings. Up to version 3, they left out what was always the same."""
         width = min(header["width"], 16) if kind == "diffusion" else header["width"]
         return cls(**{"network": "gated", "denoiser_width": width, **header})

@@ -42,7 +42,7 @@ class AmountError:
         draws = self.mean(background) + np.outer(NORMAL_QUANTILES, self.size(background))
         return np.mean(np.maximum(draws, 0) ** (1 / power), 0)
 
-    def mapped(self, shift: float, factor: float, share: float = 1.0) -> "AmountError":
+    def mapped(self, shift: float, factor: float, share: float = 1.0) -> AmountError:
         """Describe `factor` times a report plus `shift`, with only a `share` of the error."""
         size = factor * share
         return AmountError(

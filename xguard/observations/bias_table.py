@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -26,7 +25,7 @@ MARK = "xguard_bias_version"
 EXTENT = ["layer", *SIZES, "duration"]
 SAME_PLACE = 0.01  # Positions that differ by less than this share of a cell are the same.
 
-BiasTable: TypeAlias = xr.Dataset | pd.DataFrame | str | os.PathLike[str]
+type BiasTable = xr.Dataset | pd.DataFrame | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The standard error of observations, as the user or their source gives it."""
 
 from collections.abc import Hashable, Mapping
-from typing import TypeAlias
 
 import numpy as np
 import xarray as xr
@@ -10,7 +9,7 @@ from xguard.arguments import listed
 from xguard.grid.units import conversion
 from xguard.observations.io.roles import error_variable
 
-Error: TypeAlias = float | xr.DataArray | Mapping[Hashable, float | xr.DataArray] | None
+type Error = float | xr.DataArray | Mapping[Hashable, float | xr.DataArray] | None
 
 
 def given_for(error: Error, variable: Hashable, name: Hashable) -> float | xr.DataArray | None:

@@ -42,10 +42,10 @@ class LikelihoodSeries:
     key: np.ndarray
     persistence: np.ndarray
 
-    def between(self, first: int, stop: int) -> "LikelihoodSeries":
+    def between(self, first: int, stop: int) -> LikelihoodSeries:
         return self[slice(*np.searchsorted(self.step, [first, stop]))]
 
-    def __getitem__(self, rows: slice | np.ndarray) -> "LikelihoodSeries":
+    def __getitem__(self, rows: slice | np.ndarray) -> LikelihoodSeries:
         return LikelihoodSeries(**{name: values[rows] for name, values in vars(self).items()})
 
     def standardised(

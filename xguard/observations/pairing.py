@@ -169,7 +169,7 @@ class Amount:
     grid_sum: bool = False
 
     @classmethod
-    def between(cls, observed: xr.DataArray, grid: xr.DataArray) -> "Amount":
+    def between(cls, observed: xr.DataArray, grid: xr.DataArray) -> Amount:
         own, wanted = observed.attrs.get("units") or None, grid.attrs.get("units")
         source, target = as_water(own or wanted), as_water(wanted)
         if source and target and (is_rain(observed) or is_rain(grid)):

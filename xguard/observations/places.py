@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from xguard.observations.io.roles import station_variable
 from xguard.observations.io.sources import Source
 from xguard.observations.io.tables import Columns, require_roles, with_roles
 
-PlacesLike: TypeAlias = Source | Mapping[str, Any]
+type PlacesLike = Source | Mapping[str, Any]
 DESCRIPTIONS = {
     "lat": {"standard_name": "latitude", "units": "degrees_north"},
     "lon": {"standard_name": "longitude", "units": "degrees_east"},
@@ -53,7 +53,7 @@ class Places:
         return field.set_dims(self.sizes).values.ravel()
 
     @classmethod
-    def of(cls, ds: xr.Dataset, axes: Sequence[Hashable] = ()) -> "Places":
+    def of(cls, ds: xr.Dataset, axes: Sequence[Hashable] = ()) -> Places:
         """Find the places of `ds`, by latitude and longitude or else by its coordinates `axes`."""
         names = {"lat": find(ds, "latitude"), "lon": find(ds, "longitude")}
         placing: dict[Hashable, xr.Variable] = {}

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from xguard.grid.gridded import Gridded
 from xguard.priors.anamorphosis import inverse_anamorphosis
 from xguard.transform import StateTransform
 
-Operators: TypeAlias = Mapping[Hashable, Callable[..., Tensor]]
+type Operators = Mapping[Hashable, Callable[..., Tensor]]
 EXAMPLE = "operators={'speed': lambda u, v: torch.hypot(u, v)}"
 
 

@@ -40,7 +40,7 @@ class RepresentativenessError:
     def find(self, rows: pd.DataFrame) -> np.ndarray:
         return find_sites(self.sites, rows)
 
-    def of(self, site: np.ndarray, sites: pd.DataFrame) -> "RepresentativenessError":
+    def of(self, site: np.ndarray, sites: pd.DataFrame) -> RepresentativenessError:
         """Reorder for other `sites`, which are these. One that is -1 has independent errors."""
         arrays = (self.root, self.persistence, self.cycle)
         return RepresentativenessError(sites, *(np.insert(a, len(a), 0, 0)[site] for a in arrays))

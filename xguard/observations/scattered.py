@@ -51,13 +51,13 @@ class KrigingTargets:
     def dimensions(self) -> int:
         return self.features.shape[1] - len(self.names)
 
-    def without(self, unwanted: np.ndarray) -> "KrigingTargets":
+    def without(self, unwanted: np.ndarray) -> KrigingTargets:
         return replace(self, inside=self.inside & ~unwanted)
 
     @classmethod
     def of(
         cls, places: Places, ds: xr.Dataset, axes: Sequence[Hashable], *, heights: bool = True
-    ) -> "KrigingTargets":
+    ) -> KrigingTargets:
         """Take the static fields of `ds` as covariates, and as a mask where they are NaN.
 
         The altitude of single places counts only if the stations' `heights` are known too.

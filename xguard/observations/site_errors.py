@@ -122,7 +122,7 @@ def site_errors(
 def _from_neighbours(
     saved: SavedBias,
     own: np.ndarray,
-    describe: Callable[..., "_Heights"],
+    describe: Callable[..., _Heights],
     index: np.ndarray,
     heights: np.ndarray | float,
     normal: Normal,

@@ -45,13 +45,13 @@ class SufficientStatistics:
     products: np.ndarray
 
     @classmethod
-    def empty(cls, like: pd.DataFrame, terms: int) -> "SufficientStatistics":
+    def empty(cls, like: pd.DataFrame, terms: int) -> SufficientStatistics:
         return cls(site_keys(like.iloc[:0]), np.empty((0, 2), int), np.empty((0, terms, terms)))
 
     def find(self, rows: pd.DataFrame) -> np.ndarray:
         return find_sites(self.sites, rows)
 
-    def where(self, keep: np.ndarray) -> "SufficientStatistics":
+    def where(self, keep: np.ndarray) -> SufficientStatistics:
         sites = self.sites[keep].reset_index(drop=True)
         return SufficientStatistics(sites, self.span[keep], self.products[keep])
 
@@ -60,13 +60,13 @@ class SufficientStatistics:
         first, last = np.append(self.span, [[1, 0]], 0)[self.find(rows)].T
         return (first <= times) & (times <= last)
 
-    def less(self, weights: np.ndarray) -> "SufficientStatistics":
+    def less(self, weights: np.ndarray) -> SufficientStatistics:
         """Take `weights` (sites, k - 1) times each sample's first terms out of its last."""
         change = np.tile(np.eye(self.products.shape[1]), (len(weights), 1, 1))
         change[:, -1, :-1] = -weights
         return replace(self, products=change @ self.products @ change.mT)
 
-    def __add__(self, other: "SufficientStatistics") -> "SufficientStatistics":
+    def __add__(self, other: SufficientStatistics) -> SufficientStatistics:
         if other.sites.empty or self.sites.empty:
             return self if other.sites.empty else other
         both = pd.concat([self.sites, other.sites], ignore_index=True)
@@ -82,7 +82,7 @@ class SufficientStatistics:
             both.drop_duplicates(ignore_index=True), span.to_numpy(), products
         )
 
-    def pruned(self, fewest: int) -> "SufficientStatistics":
+    def pruned(self, fewest: int) -> SufficientStatistics:
         """Forget old sites with few reports, since a ship is a new site with each report."""
         last, pooled = self.span[:, 1], self.sites["row"].to_numpy() < 0
         recent = last >= last.max(initial=np.iinfo(int).min + WAITING_STEPS) - WAITING_STEPS
@@ -90,7 +90,7 @@ class SufficientStatistics:
 
     def adding(
         self, rows: pd.DataFrame, times: np.ndarray, samples: np.ndarray
-    ) -> "SufficientStatistics":
+    ) -> SufficientStatistics:
         """Add those `samples` (rows, k) that lie outside the span that their site has had."""
         codes, firsts = distinct(rows)
         if (single := np.bincount(codes) == 1).sum() > MOST_NEW:

@@ -184,22 +184,22 @@ class ObservationTable:
     def __getitem__(self, column: str) -> np.ndarray:
         return self.rows[column].to_numpy()
 
-    def assign(self, **columns: Any) -> "ObservationTable":
+    def assign(self, **columns: Any) -> ObservationTable:
         return replace(self, rows=self.rows.assign(**columns))
 
-    def where(self, keep: np.ndarray) -> "ObservationTable":
+    def where(self, keep: np.ndarray) -> ObservationTable:
         if keep.all():
             return self
         operator = None if self.operator is None else self.operator[keep]
         return replace(self, rows=self.rows[keep], operator=operator)
 
     @staticmethod
-    def joined(parts: Sequence["ObservationTable"]) -> "ObservationTable":
+    def joined(parts: Sequence[ObservationTable]) -> ObservationTable:
         """Put together tables that were selected from one."""
         operator = sparse.vstack([part.operator for part in parts], format="csr")
         return replace(parts[0], rows=pd.concat([part.rows for part in parts]), operator=operator)
 
-    def rejecting(self, unwanted: np.ndarray, status: Status) -> "ObservationTable":
+    def rejecting(self, unwanted: np.ndarray, status: Status) -> ObservationTable:
         """Flag the `unwanted` rows, and return the others."""
         self.flags.mark(self.rows.index[unwanted], status)
         return self.where(~unwanted)

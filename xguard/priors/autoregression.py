@@ -70,7 +70,7 @@ class Autoregression(nn.Module):
         return (local + self.large_scales(history) if self.large_scales else local) * self.active
 
     @classmethod
-    def restore(cls, geometry: Geometry, tensors: Mapping[str, Tensor]) -> "Autoregression":
+    def restore(cls, geometry: Geometry, tensors: Mapping[str, Tensor]) -> Autoregression:
         large_scales = LargeScales(**own) if (own := section(tensors, "large_scales")) else None
         return cls(
             geometry, tensors["offsets"], tensors["weights"], large_scales, tensors.get("partners")

@@ -55,15 +55,15 @@ class Conditioner(Protocol):
     ) -> Tensor:
         """Return what to add to `estimate` if its true `covariance` is not share Q."""
 
-    def as_path(self) -> "ObservedPath | None":
+    def as_path(self) -> ObservedPath | None:
         """Return the observations as a part of an ancestral sampler's path, if they can be one."""
 
-    def under(self, covariance: Covariance) -> "Conditioner":
+    def under(self, covariance: Covariance) -> Conditioner:
         """Return the conditioner for another Q."""
 
     def through(
         self, decode: Callable[[Tensor], Tensor], covariance: Covariance, lost: Covariance
-    ) -> "Conditioner":
+    ) -> Conditioner:
         """Return the conditioner of codes z with this `covariance`, if x ~ N(decode(z), `lost`)."""
 
 
@@ -125,7 +125,7 @@ class Prior(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def on_base(cls, base: "GaussianPrior", **design: Any) -> "Prior":
+    def on_base(cls, base: GaussianPrior, **design: Any) -> Prior:
         """Build the prior, before any training, from the Gaussian prior of the record."""
 
     @abstractmethod
@@ -134,7 +134,7 @@ class Prior(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def restore(cls, header: Header, tensors: Mapping[str, Tensor], code: Any = None) -> "Prior":
+    def restore(cls, header: Header, tensors: Mapping[str, Tensor], code: Any = None) -> Prior:
         """Build the prior from its `header` and `state_dict`, and any `code` of the user's."""
 
     @property
@@ -147,7 +147,7 @@ class Prior(nn.Module, ABC):
         """Return any lines of its own for a model's description."""
         return {}
 
-    def of(self, cases: Cases) -> "Prior":
+    def of(self, cases: Cases) -> Prior:
         """Return the prior of these rows, if a step depends on the member or on the very time."""
         return self
 

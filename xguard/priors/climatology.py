@@ -90,7 +90,7 @@ class Climatology(nn.Module):
     def decode(self, anomalies: Tensor, phase: Tensor) -> Tensor:
         return inverse_anamorphosis(self.mean(phase) + self.scale(phase) * anomalies, self.bounds)
 
-    def converted(self, factor: Tensor, offset: Tensor) -> "Climatology":
+    def converted(self, factor: Tensor, offset: Tensor) -> Climatology:
         """Return the climatology of `factor * x + offset`, as in other units."""
         bounds, response = self.bounds, self.response
         if bounds is not None:
@@ -136,7 +136,7 @@ class ClimateFit:
         slow = slice(None, None, 1 + 2 * self.climatology.daily)
         return invert(self.precision[:, slow, slow])
 
-    def extended(self, frames: Frames, more: Iterable[Frames]) -> "ClimateFit":
+    def extended(self, frames: Frames, more: Iterable[Frames]) -> ClimateFit:
         """Refit to `more` complete frames as well as to the `frames` that this was fitted to."""
         old, loads = self.climatology, iter(more)
         if (second := next(loads, None)) is None:
@@ -173,7 +173,7 @@ class ClimateFit:
 
 def fit_climatology(
     frames: Frames, variables: int, *, annual: bool, daily: int, homogeneous: bool
-) -> "ClimateFit":
+) -> ClimateFit:
     """Regress on harmonics, with a ridge that is cross-validated for each variable.
 
     `frames` are complete. `daily` is the number of harmonics of the day. A `homogeneous` system

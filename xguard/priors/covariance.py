@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -24,7 +24,6 @@ from xguard.priors.storage import section
 DENSE_LIMIT = 2048  # Up to this many state elements, a covariance is kept whole.
 SCATTERING_COST = 100  # Adding to a scattered element costs about this many multiplications.
 
-T = TypeVar("T")
 _latest: WeakKeyDictionary[nn.Module, dict[str, Any]] = WeakKeyDictionary()
 
 
@@ -39,7 +38,7 @@ class Covariance(nn.Module):
     """
 
     multiple = 1.0
-    origin: tuple["Covariance", Tensor] | None = None
+    origin: tuple[Covariance, Tensor] | None = None
 
     def __init__(self, patches: Sequence[Level], nugget: Tensor) -> None:
         super().__init__()
@@ -52,7 +51,7 @@ class Covariance(nn.Module):
         # Its multiples share this, so that whatever is formed from the factor is formed once.
         self.formed: dict[str, Tensor] = {}
 
-    def _apply(self, *args: Any, **options: Any) -> "Covariance":
+    def _apply(self, *args: Any, **options: Any) -> Covariance:
         self.formed, self.origin = {}, None  # These would stay behind on another device.
         return super()._apply(*args, **options)
 
@@ -60,7 +59,7 @@ class Covariance(nn.Module):
         return super().__getstate__() | {"formed": {}, "origin": None}
 
     @classmethod
-    def restore(cls, tensors: Mapping[str, Tensor]) -> "Covariance":
+    def restore(cls, tensors: Mapping[str, Tensor]) -> Covariance:
         """Build a covariance from its `state_dict`."""
         kinds = {"factor": Patches, "kernel": Circulant, "mixing": Separable}
         kinds["response"] = FourierCirculant
@@ -92,7 +91,7 @@ class Covariance(nn.Module):
             self.formed["variance"] = sum(parts, self.nugget**2)
         return self.multiple * self.formed["variance"]
 
-    def scaled(self, factor: Tensor) -> "Covariance":
+    def scaled(self, factor: Tensor) -> Covariance:
         """Return the covariance of `factor` (state,) times the variable."""
         factor = factor * self.multiple**0.5
         other = Covariance([level.scaled(factor) for level in self.patches], self.nugget * factor)
@@ -100,7 +99,7 @@ class Covariance(nn.Module):
         other.origin = (self, factor) if self.is_whole else None
         return other
 
-    def times(self, factor: float) -> "Covariance":
+    def times(self, factor: float) -> Covariance:
         """Return a multiple of this covariance, without copying its factor."""
         other = copy(self)
         other.multiple = self.multiple * factor
@@ -118,7 +117,7 @@ class Covariance(nn.Module):
         assert isinstance(level, Patches)
         return level
 
-    def observed(self, rows: Tensor, columns: Tensor, weights: Tensor, count: int) -> "Covariance":
+    def observed(self, rows: Tensor, columns: Tensor, weights: Tensor, count: int) -> Covariance:
         """Return the covariance of A x, if A has `count` rows and `weights` at (`rows`, `columns`).
 
         The size of its factor A F follows the rows of A and not the state.
@@ -130,7 +129,7 @@ class Covariance(nn.Module):
             lambda: observed_through(self._touched(columns), rows, weights, count),
         ).times(self.multiple)
 
-    def through(
+    def through[T](
         self, name: str, operator: tuple[Tensor, ...], count: int, form: Callable[[], T]
     ) -> T:
         """Return what `form` makes of this covariance and an `operator` with `count` rows.
@@ -141,7 +140,7 @@ class Covariance(nn.Module):
         latest = _latest.setdefault(self.levels, {})
         asked, size, answer = latest.get(name, ((), -1, None))
         alike = size == count and asked[0].device == operator[0].device
-        if not (alike and all(map(torch.equal, asked, operator))):
+        if not (alike and all(map(torch.equal, asked, operator, strict=True))):
             latest[name] = operator, count, (answer := form())
         return cast(T, answer)
 
@@ -153,7 +152,7 @@ class Covariance(nn.Module):
             touched.append(FactorRows(every, elements, ones, elements, self.nugget[:, None]))
         return touched
 
-    def among(self, elements: Tensor) -> "Covariance":
+    def among(self, elements: Tensor) -> Covariance:
         """Return the covariance of these `elements` alone."""
         # A few elements have little in each level, so levels of one rank are packed together.
         touched = sorted(self._touched(elements), key=_rank)

@@ -42,7 +42,7 @@ class Level(nn.Module, ABC):
     def variance(self, size: int) -> Tensor: ...
 
     @abstractmethod
-    def scaled(self, factor: Tensor) -> "Level": ...
+    def scaled(self, factor: Tensor) -> Level: ...
 
     @abstractmethod
     def rows(self, elements: Tensor, size: int) -> FactorRows:
@@ -78,7 +78,7 @@ class Patches(Level):
         most = max(1, GROUP_VALUES // max(1, batch * self.index.shape[1]))
         return [slice(first, first + most) for first in range(0, len(self.index), most)]
 
-    def scaled(self, factor: Tensor) -> "Patches":
+    def scaled(self, factor: Tensor) -> Patches:
         return Patches(self.index, self.factor * factor[self.index][..., None])
 
     def variance(self, size: int) -> Tensor:
@@ -113,7 +113,7 @@ class Circulant(Patches):
         super().__init__(index[None], factor[None], saved=False)
         self.kernel, self.scale = nn.Buffer(kernel), nn.Buffer(scale)
 
-    def scaled(self, factor: Tensor) -> "Circulant":
+    def scaled(self, factor: Tensor) -> Circulant:
         return Circulant(self.kernel, self.scale * factor)
 
 
@@ -144,7 +144,7 @@ class FourierCirculant(Level):
         by_variable = self.response.square().sum((1, 2, 3))
         return by_variable.repeat_interleave(size // len(by_variable)) * self.scale**2
 
-    def scaled(self, factor: Tensor) -> "FourierCirculant":
+    def scaled(self, factor: Tensor) -> FourierCirculant:
         return FourierCirculant(self.response, self.scale * factor)
 
     def rows(self, elements: Tensor, size: int) -> FactorRows:
@@ -189,7 +189,7 @@ class Separable(Level):
         local = self.weight.new_zeros(self.cells).index_add_(0, self.cell, self.weight**2)
         return torch.outer(self.mixing.square().sum(1), local).flatten() * self.scale**2
 
-    def scaled(self, factor: Tensor) -> "Separable":
+    def scaled(self, factor: Tensor) -> Separable:
         return Separable(self.cell, self.tile, self.weight, self.mixing, self.scale * factor)
 
     def rows(self, elements: Tensor, size: int) -> FactorRows:

@@ -39,12 +39,12 @@ class Frames:
         """Each frame's cross-validation fold. Blocks stay whole, since neighbours are alike."""
         return self.block.unique(return_inverse=True)[1] % FOLDS
 
-    def where(self, keep: Tensor) -> "Frames":
+    def where(self, keep: Tensor) -> Frames:
         if bool(keep.all()):
             return self
         return replace(self, **{k: v[keep] for k, v in vars(self).items() if v is not None})
 
-    def usable(self, domain: Tensor) -> tuple["Frames", bool]:
+    def usable(self, domain: Tensor) -> tuple[Frames, bool]:
         """Select the frames to learn from, and say whether they have holes in `domain` (state,).
 
         A few frames with holes are left out, as are any that are nearly empty.
@@ -63,7 +63,7 @@ class Frames:
         """Return the windows that end at `ends`, as (windows, length, state)."""
         return self.values[ends[:, None] + torch.arange(1 - length, 1)]
 
-    def replacing(self, **arrays: Any) -> "Frames":
+    def replacing(self, **arrays: Any) -> Frames:
         return replace(self, **arrays)
 
 

@@ -60,7 +60,7 @@ class GapFiller:
                 draws = condition((values[rows] - mean) * root, holes[rows], generator)
                 values[rows] = torch.where(holes[rows], mean + draws / root, values[rows])
 
-    def _exactly(self) -> "_Dense":
+    def _exactly(self) -> _Dense:
         whole = self.covariance.whole()
         inverse = torch.zeros(self.covariance.size, self.covariance.size, dtype=torch.float64)
         index = whole.index[0]

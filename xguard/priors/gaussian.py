@@ -62,7 +62,7 @@ class GaussianPrior(Prior):
         self._window_covariance: Tensor | None = None
 
     @classmethod
-    def on_base(cls, base: "GaussianPrior", **design: Any) -> "GaussianPrior":
+    def on_base(cls, base: GaussianPrior, **design: Any) -> GaussianPrior:
         parts = base.geometry, base.climatology, base.dynamics, base.covariance, base.correlation
         return cls(*parts, base.memory, base.static, base.parameter_error, base.kriging)
 
@@ -73,7 +73,7 @@ class GaussianPrior(Prior):
     @classmethod
     def restore(
         cls, header: Header, tensors: Mapping[str, Tensor], code: Any = None
-    ) -> "GaussianPrior":
+    ) -> GaussianPrior:
         geometry = Geometry(header["shape"], header["periodic"], **section(tensors, "geometry"))
         climate = section(tensors, "climatology")
         response = Response(**forced) if (forced := section(climate, "response")) else None

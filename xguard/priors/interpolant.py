@@ -11,15 +11,15 @@ g² / (2 s σ²). So an SDE is a sequence of levels τ, and of correlations betw
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 from numpy.polynomial import Chebyshev
 
 from xguard.priors.sampler import NoiseSchedule
 
-Coefficient: TypeAlias = Callable[[float], float]
-Diffusion: TypeAlias = Literal["follmer", "sigma", "ode"] | float | Coefficient
+type Coefficient = Callable[[float], float]
+type Diffusion = Literal["follmer", "sigma", "ode"] | float | Coefficient
 
 DEGREE = 40
 ROUNDING = 1e-6
@@ -42,7 +42,7 @@ class Interpolant:
         beta: Coefficient = lambda s: s**2,
         sigma: Coefficient = lambda s: 1 - s,
     ) -> None:
-        self.alpha, self.beta, self.sigma = map(_series, ENDS, (alpha, beta, sigma))
+        self.alpha, self.beta, self.sigma = map(_series, ENDS, (alpha, beta, sigma), strict=True)
         inside = PROBES[5:-5]
         for name in ("beta", "sigma"):
             if (getattr(self, name)(inside) <= 0).any():
@@ -60,7 +60,7 @@ class Interpolant:
         return [np.real(series.coef).tolist() for series in (self.alpha, self.beta, self.sigma)]
 
     @classmethod
-    def from_terms(cls, terms: Sequence[Sequence[float]]) -> "Interpolant":
+    def from_terms(cls, terms: Sequence[Sequence[float]]) -> Interpolant:
         return cls(*(Chebyshev(own, domain=[0, 1]) for own in terms))
 
     def level(self, s: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ class Multiscale:
         self.variances, self.finest = variances, finest
 
     @classmethod
-    def flat(cls, geometry: Geometry) -> "Multiscale":
+    def flat(cls, geometry: Geometry) -> Multiscale:
         """Return equal variances, at all the lengths that a grid resolves."""
         finest = FINEST * geometry.spacing
         count = max(1, math.ceil(math.log2(geometry.extent / finest)))
@@ -58,7 +58,7 @@ class Multiscale:
         """Return the covariance as a function of rows of `points`."""
         return lambda rows: self(points[rows])
 
-    def fitted(self, points: Tensor, fields: Tensor, samples: int = 192) -> "Multiscale":
+    def fitted(self, points: Tensor, fields: Tensor, samples: int = 192) -> Multiscale:
         """Maximise the likelihood of `fields` (frames, cells), which have mean zero or are NaN."""
         generator, seen = torch.Generator().manual_seed(0), fields.isfinite()
         frames = (seen.sum(1) > 1).nonzero()[:, 0]

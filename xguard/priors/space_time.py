@@ -43,17 +43,17 @@ class Sites:
     dimensions: int
 
     @classmethod
-    def of(cls, points: Tensor, covariates: Tensor) -> "Sites":
+    def of(cls, points: Tensor, covariates: Tensor) -> Sites:
         table = torch.cat([points, points.new_zeros(len(points), 2), covariates], 1)
         return cls(table.double(), points.shape[1])
 
     def __len__(self) -> int:
         return len(self.table)
 
-    def __getitem__(self, rows: Tensor) -> "Sites":
+    def __getitem__(self, rows: Tensor) -> Sites:
         return replace(self, table=self.table[rows])
 
-    def __add__(self, other: "Sites") -> "Sites":
+    def __add__(self, other: Sites) -> Sites:
         return replace(self, table=torch.cat([self.table, other.table]))
 
     @property
@@ -72,7 +72,7 @@ class Sites:
     def covariates(self) -> Tensor:
         return self.table[..., self.dimensions + 2 :]
 
-    def having(self, *, steps: Tensor | None = None, noise: Tensor | None = None) -> "Sites":
+    def having(self, *, steps: Tensor | None = None, noise: Tensor | None = None) -> Sites:
         other = replace(self, table=self.table.clone())
         other.steps.copy_(self.steps if steps is None else steps)
         other.noise.copy_(self.noise if noise is None else noise)
@@ -131,7 +131,7 @@ class SpaceTime:
         lags = (sites.steps[..., None] - sites.steps[..., None, :]).abs().long()
         return serial_correlations(torch.arange(int(lags.numpy().max(initial=0)) + 1))[:, lags]
 
-    def fitted(self, samples: Sites, values: Tensor, real: Tensor) -> "SpaceTime":
+    def fitted(self, samples: Sites, values: Tensor, real: Tensor) -> SpaceTime:
         """Maximise the likelihood of independent `samples` (samples, count), where `real`."""
         pairs = real[:, :, None] & real[:, None]
         terms = torch.stack([term * pairs for term in self._in_space(samples)])

@@ -37,7 +37,7 @@ class Regressions:
     deviation: Tensor
 
     @classmethod
-    def of(cls, kernel: Kernel, places: Tensor, neighbours: Tensor) -> "Regressions":
+    def of(cls, kernel: Kernel, places: Tensor, neighbours: Tensor) -> Regressions:
         """Regress each of `places` on its `neighbours`, of which those that are -1 are absent."""
         index = torch.cat([neighbours, places[:, None]], 1)
         weights, deviation = torch.empty(neighbours.shape), torch.empty(len(places))
@@ -112,6 +112,6 @@ class Vecchia:
         """Draw the `holes` of `values` (places, fields) in place. No `noise` gives their mean."""
         position = self.order.argsort()[holes.places]
         stops = torch.searchsorted(position, torch.tensor(self.ends)).unique().tolist()
-        for rows in map(slice, [0, *stops], stops):
+        for rows in map(slice, [0, *stops], stops, strict=False):
             drawn = 0 if noise is None else holes.deviation[rows, None] * noise[rows]
             values[holes.places[rows]] = holes.mean(values, rows) + drawn

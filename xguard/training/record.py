@@ -5,7 +5,6 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, product
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -31,7 +30,7 @@ LONGEST_BLOCK = 160  # A block has at most this many frames.
 READ_LIMIT = 2**22  # At most this many values are read at once.
 
 
-Bounds: TypeAlias = Mapping[Hashable, tuple[float | None, float | None]]
+type Bounds = Mapping[Hashable, tuple[float | None, float | None]]
 NEVER_NEGATIVE = re.compile(
     r"precipitation|rainfall|snowfall|humidity|wind_speed|concentration|fraction|mixing_ratio"
     r"|thickness|snow_amount|runoff|optical_depth|moisture|significant_height"
@@ -196,7 +195,7 @@ def limits_of(
             lower, upper = given
             limits = -math.inf if lower is None else lower, math.inf if upper is None else upper
             ordered = limits[0] < limits[1]
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             ordered = False
         if not ordered:
             raise ValueError(

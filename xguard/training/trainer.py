@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
+lazy from pytorch_optimizer import SOAP
 
 from xguard.training.data import TrainingData
 from xguard.training.losses import NOISY, Loss, log_error
@@ -39,9 +40,6 @@ class Trainer:
         data: TrainingData,
         key: tuple[int, int],
     ) -> None:
-        # This package is slow to load, and only training needs it.
-        from pytorch_optimizer import SOAP
-
         self.loss, self.data, self.key = loss, data, key
         self.weights = list(network.parameters())
         steps_per_pass = sum(data.record.block_lengths) / data.batch

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -37,7 +37,7 @@ DESCRIPTIONS = {  # Each score has a description, and may have the variable's un
     "skill_persistence": ("one less the mean square error over that of persistence", False),
     "trained": ("share of the values at times that the model was fitted on", False),
 }
-By: TypeAlias = Hashable | xr.DataArray | Sequence[Hashable | xr.DataArray] | None
+type By = Hashable | xr.DataArray | Sequence[Hashable | xr.DataArray] | None
 
 
 def score_pairs(

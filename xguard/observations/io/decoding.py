@@ -75,7 +75,7 @@ def _as_dates(variable: xr.Variable) -> xr.Variable:
     whole.attrs["units"] = whole.attrs["units"].replace("SINCE", "since")
     try:
         dates = xr.coders.CFDatetimeCoder().decode(whole).load()
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return variable
     if not known.all():
         dates.values[~known] = None

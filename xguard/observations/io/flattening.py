@@ -30,7 +30,7 @@ def edges(ds: xr.Dataset, name: Hashable, axis: str) -> list[np.ndarray] | None:
 def flatten(part: xr.Dataset, *, whole: bool = False) -> xr.Dataset:
     """Make one row for each element of a part that has a value, or for the `whole` of them."""
     sizes = dict(next(iter(part.data_vars.values())).sizes)
-    numbered = {dim: xr.Variable(dim, np.arange(size)) for dim, size in sizes.items()}
+    numbered = {dim: xr.Variable([dim], np.arange(size)) for dim, size in sizes.items()}
     placing = {"time", "lat", "station"} & set(part.variables)
     placed = {dim for name in placing for dim in part.variables[name].dims}
     variables = {dim: v for dim, v in numbered.items() if dim not in placed} | dict(part.variables)

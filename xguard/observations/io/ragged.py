@@ -2,12 +2,11 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import xarray as xr
 
-Variables: TypeAlias = dict[Hashable, xr.Variable]
+type Variables = dict[Hashable, xr.Variable]
 
 # CF 1.6 and its drafts mark each kind by an attribute, a standard name, or the name itself.
 COUNT_MARKS = ("sample_dimension", "ragged_row_count", "ragged_rowsize", "rowsize", "row_size")
@@ -93,10 +92,10 @@ def taken(variable: xr.Variable, dim: Hashable, new: Hashable, index: np.ndarray
     """Take the elements `index` of `dim`, along `new`. They are missing where `index` is -1."""
     if not variable.sizes[dim]:
         variable = variable.pad({dim: (0, 1)})
-    result = variable.isel({dim: xr.Variable(new, index)})
+    result = variable.isel({dim: xr.Variable([new], index)})
     if (index >= 0).all():
         return result
-    present, text = xr.Variable(new, index >= 0), isinstance(variable.values.flat[0], str)
+    present, text = xr.Variable([new], index >= 0), isinstance(variable.values.flat[0], str)
     result = result.where(present, "") if text else result.where(present)
     return xr.Variable(result.dims, result.values, variable.attrs, variable.encoding)
 

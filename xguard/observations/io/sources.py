@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Hashable, Sequence
-from typing import TypeAlias
 
 import pandas as pd
 import xarray as xr
@@ -24,7 +23,7 @@ from xguard.observations.io.tables import (
     with_stations,
 )
 
-Source: TypeAlias = xr.Dataset | xr.DataArray | pd.DataFrame | str | os.PathLike[str]
+type Source = xr.Dataset | xr.DataArray | pd.DataFrame | str | os.PathLike[str]
 
 
 def read_observations(

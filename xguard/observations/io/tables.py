@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Hashable, Mapping
-from typing import TypeAlias
 
 import pandas as pd
 import xarray as xr
@@ -13,7 +12,7 @@ from xguard.grid.units import conversion
 from xguard.observations.io.dataframes import from_frame, has_time, split_header
 from xguard.observations.io.roles import ID_NAMES, is_label_name
 
-Columns: TypeAlias = Mapping[str, Hashable] | None
+type Columns = Mapping[str, Hashable] | None
 """The column that plays each of some ROLES."""
 
 ROLES = ("time", "lat", "lon", "station", "variable", "value", "units", "flag")
