@@ -19,6 +19,7 @@ from scipy import ndimage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import xguard
+from xguard.training.data import batch_size
 
 ROOT = Path(__file__).parents[2]
 
@@ -60,10 +61,20 @@ def hindcasts(truth: xr.Dataset, starts: int) -> Case:
     return lambda device: truth.guard.forecast(4, device=device, **options)
 
 
-def training(record: xr.Dataset | xr.DataArray, steps: int) -> Case:
+def training(record: xr.DataArray, steps: int) -> Case:
     """The network has one size on both devices, and each chooses its own batch."""
     options = {"steps": {"mean": steps}, "architecture": xguard.Architecture(32, 1), "seed": 0}
-    return lambda device: record.guard.fit(device=device, **options)
+
+    def fit(device: str) -> xguard.Model:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(2)  # The baseline is a laptop.
+        model = record.guard.fit(device=device, **options)
+        torch.set_num_threads(threads)
+        batch = batch_size(record[0].size, torch.device(device), on_map=True)
+        model.training["rate"] = batch * steps / model.training["stages"]["mean"]["seconds"]
+        return model
+
+    return fit
 
 
 def cases(short: bool) -> dict[str, tuple[str, Callable[[], Case]]]:
@@ -162,8 +173,8 @@ def timed(case: Case, device: str) -> tuple[xr.Dataset | xguard.Model, float]:
 def difference(found: xr.Dataset | xguard.Model, expected: xr.Dataset | xguard.Model) -> str:
     """Compare first frames only, because chaos makes any rounding grow."""
     if isinstance(found, xguard.Model):
-        stages = [model.training["stages"]["mean"] for model in (expected, found)]
-        return "the optimiser took {:.1f} s and {:.1f} s".format(*(s["seconds"] for s in stages))
+        rates = (model.training["rate"] for model in (expected, found))
+        return "{:.0f} and {:.0f} windows a second".format(*rates)
     first = {"time": 0, "forecast_period": 0}
     found, expected = (
         ds.to_dataarray().isel(first, missing_dims="ignore") for ds in (found, expected)

@@ -147,6 +147,23 @@ def test_the_localisation_follows_the_scale_of_the_errors(width, expected, crowd
     assert localisation.best(adaptive.localisation) in expected
 
 
+def test_a_held_member_that_lies_at_the_mean_does_not_outweigh_other_frames():
+    generator, geometry = torch.Generator().manual_seed(0), ring(32)
+    seen = Likelihood.of_elements(torch.arange(32), torch.zeros(1, 32), torch.ones(32))
+    nothing = ProjectedCovariance(seen, Covariance([], torch.zeros(32)))
+
+    def normal(count):
+        return torch.randn(7, count, generator=generator)
+
+    members = normal(32)[:, None]
+    members[0] = members[1:].mean(0) + 1e-3
+    tilings = candidate_tilings(geometry)
+    tuned = localisation.tune(
+        AdaptiveState(), seen, members, nothing, geometry, tilings, None, normal
+    )
+    assert tuned.localisation.abs().max() < 1
+
+
 @given(st.integers(0, 100), st.floats(0.01, 0.9))
 def test_relaxation_keeps_the_mean_and_gives_back_part_of_the_spread(seed, share):
     before = torch.randn(10, 6, generator=torch.Generator().manual_seed(seed))

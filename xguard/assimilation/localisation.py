@@ -110,6 +110,9 @@ def tune(
         return [change * inside for change in changes]
 
     target = truth(forecast[:, 0])
+    # Scores are over the error to be expected. Over the held members' own, a frame in which they
+    # happen to lie near the mean would outweigh many others.
+    expected = held.sum() * (forecast[:, 0].var(0) * inside).sum() * (1 + 1 / len(rest))
 
     scored: dict[tuple[int, int, float], Tensor] = {}
 
@@ -120,7 +123,7 @@ def tune(
         return scored[key]
 
     def added(scores: Tensor | None, latest: list[Tensor]) -> Tensor:
-        total = torch.stack(latest) / target.square().sum().clamp_min(1e-30)
+        total = torch.stack(latest) / expected.clamp_min(1e-30)
         if scores is not None:
             total[: len(scores)] += RETENTION * scores[: len(total)]
         return total

@@ -115,12 +115,11 @@ def weigh_correction(prior: LearnedPrior, data: TrainingData, relative_error: fl
         apply(weight)
         batches = data.sweep(frames, order + leads[-1], JUDGED_BATCHES * data.batch)
         rng = np.random.default_rng(0)
-        errors_by_lead = torch.cat(
-            [_paired_errors(prior, *batch, data, relative_error, rng) for batch in batches]
+        products = torch.cat(
+            [_error_products(prior, *batch, data, relative_error, rng) for batch in batches]
         )
-        errors = (
-            _rms_by_variable(prior, [errors_by_lead[:, k - 1]]).log().mean() / k for k in leads
-        )
+        squares = products.unflatten(2, prior.geometry.active.shape).mean((0, 3)).clamp_min(1e-24)
+        errors = (squares[k - 1].log().mean() / k for k in leads)
         score = float(torch.as_tensor(sum(errors)).nan_to_num(math.inf))
         if score >= best[0]:
             break
@@ -129,7 +128,7 @@ def weigh_correction(prior: LearnedPrior, data: TrainingData, relative_error: fl
     return best[1]
 
 
-def _paired_errors(
+def _error_products(
     prior: LearnedPrior,
     windows: Tensor,
     phase: Tensor,
@@ -137,21 +136,20 @@ def _paired_errors(
     size: float,
     rng: np.random.Generator,
 ) -> Tensor:
-    """Return the errors of the mean of two members, which get this `size` of opposite noise.
+    """Multiply the errors of two members, which each get their own noise of this `size`.
 
-    A run without noise keeps detail that an ensemble's mean loses, and so would favour a weaker
-    correction.
+    On average, that is the squared error of a large ensemble's mean. Any few members keep detail
+    which that mean loses, so their own errors would favour a weaker correction.
     """
     history, errors = windows[:, : prior.order].repeat(2, 1, 1), []
 
     def normal(count: int) -> Tensor:
-        return normal_like(windows, rng, (len(windows), count))
+        return normal_like(windows, rng, (2 * len(windows), count))
 
     for ahead in range(prior.order - windows.shape[1], 0):
         mean = prior.mean(history, data.earlier(phase, ahead + 1).repeat(2, 1))
-        noise = prior.covariance.sample(normal)
-        history = shifted(history, mean + size * torch.cat([noise, -noise]))
-        errors.append(mean.unflatten(0, (2, -1)).mean(0) - windows[:, ahead])
+        history = shifted(history, mean + size * prior.covariance.sample(normal))
+        errors.append((mean.unflatten(0, (2, -1)) - windows[:, ahead]).prod(0))
     return torch.stack(errors, 1)
 
 

@@ -22,9 +22,21 @@ from xguard.training.symmetry import Mirror
 HELD_OUT_EVERY = 8  # One block in this many is held out.
 # Training takes this many steps on the blocks in memory before it reads others.
 STEPS_PER_TURN = 250
+BYTES_PER_POINT = 2**17  # A cell of a window may need this much, for a wide network's rollout.
 
 Batch = tuple[Tensor, Tensor]
 """Windows (batch, length, state), and the phase of their last frame."""
+
+
+def batch_size(cells: int, device: torch.device, *, on_map: bool) -> int:
+    """Return the number of windows in a training step.
+
+    A card spends a step mostly on starting its operations, so it takes what its memory holds.
+    """
+    points = 3 * 2**12 if on_map else 2**12
+    if device.type == "cuda":
+        points = torch.cuda.get_device_properties(device).total_memory // BYTES_PER_POINT
+    return min(max(points // cells, 4), 128)
 
 
 def split(blocks: Sequence[int]) -> tuple[list[int], list[int]]:

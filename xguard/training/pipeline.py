@@ -22,7 +22,7 @@ from xguard.priors.learned import LearnedPrior, Objective
 from xguard.priors.tapering import fit_covariance
 from xguard.priors.transport_step import TransportStep
 from xguard.training import calibration
-from xguard.training.data import EncodedRecord, HeldRecord, TrainingData, evenly_spaced
+from xguard.training.data import EncodedRecord, HeldRecord, TrainingData, batch_size, evenly_spaced
 from xguard.training.losses import SquaredErrors, reconstruction_error
 from xguard.training.scored_rollouts import ScoredRollouts, hold_out_wet_and_dry, regime_of
 from xguard.training.settings import TrainingPlan
@@ -141,9 +141,9 @@ def _base(stages: Stages, name: str, fit: Callable[[], GaussianPrior]) -> Gaussi
 
 
 def _training_data(record: Record, base: GaussianPrior, plan: TrainingPlan) -> TrainingData:
-    on_map = plan.transports(base.geometry.shape)
-    points = (3 * 2**12 if on_map else 2**12) if plan.device.type == "cpu" else 2**17
-    batch = min(max(points // base.geometry.cells, 4), 128)
+    batch = batch_size(
+        base.geometry.cells, plan.device, on_map=plan.transports(base.geometry.shape)
+    )
     # Neither codes nor mirror images have a forcing that goes with them.
     forced = plan.transport and not (plan.latent or plan.mirrors)
     data = TrainingData(record, base, plan.device, batch, plan.mirrors, forced=forced)
