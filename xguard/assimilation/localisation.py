@@ -25,7 +25,7 @@ TUNE_EVERY, SETTLED = 8, 48
 RETENTION = 0.97
 FEWEST_FOR_QUARTERS = 16
 STRAINED = 0.3
-BALANCE = 0.25  # At most this share of an update's gain is given up for a longer length.
+BALANCE = 0.45  # At most this share of an update's gain is given up for a longer length.
 SMALL_ERROR = 0.2  # Below this share of the climate's deviation, errors grow about linearly.
 # Far more members than this have less sampling noise than the estimate of their localisation in
 # time.
@@ -49,7 +49,7 @@ def _longest_good(scores: Tensor, lasting: float) -> int:
     Tight tapers also disturb the members' balance. That costs in later steps, and the more so the
     larger the share of their error that is `lasting`, and not fresh noise.
     """
-    tolerance = BALANCE * lasting * (-scores.min()).clamp_min(0)
+    tolerance = BALANCE * lasting**2 * (-scores.min()).clamp_min(0)
     return int((scores <= scores.min() + tolerance).byte().argmax())
 
 
