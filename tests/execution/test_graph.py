@@ -133,11 +133,10 @@ def test_a_guided_draw_does_not_wait_for_the_device():
     assert MemberExecutor()(prior, draws).is_meta
 
 
-@pytest.mark.parametrize("name", ["gaussian", "diffusion", "interpolant"])
+@pytest.mark.parametrize("name", ["gaussian", "diffusion", "navier-stokes", "kolmogorov"])
 def test_a_forecast_step_neither_leaves_the_device_nor_waits_for_it(model, diffusion, name):
     """Tensors on `meta` have no values, so reading one raises, as does mixing in one of the CPU."""
-    shipped = xguard.load("navier-stokes")
-    prior = {"gaussian": model, "diffusion": diffusion, "interpolant": shipped}[name].prior
+    prior = ({"gaussian": model, "diffusion": diffusion}.get(name) or xguard.load(name)).prior
     meta = torch.device("meta")
     prior, phase = Weights(prior, name).on(meta), torch.zeros(1, 2, device=meta)
     state = State(torch.zeros(3, prior.order, prior.geometry.size, device=meta))

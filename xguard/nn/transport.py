@@ -6,6 +6,7 @@ along the rows' axis and along the columns' axis from a cell to the place that i
 
 import math
 from functools import lru_cache
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -128,6 +129,11 @@ class Advection(nn.Module):
         self.speed = nn.Parameter(torch.zeros(()))
         self.decay = nn.Parameter(torch.full((variables, DECAY_KNOTS), 1e-7))
 
+    def _apply(self, *args: Any, **options: Any) -> Self:
+        if self.speed.is_cpu:  # Reading it back from a card would make the host wait in each step.
+            self._last_speed = float(self.speed.detach())
+        return super()._apply(*args, **options)
+
     def forward(self, fields: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
         """Return the fields a step later, having gained `source` on the way, and the last wind."""
         edges, (rows, columns) = self.edges, fields.shape[2:]
@@ -135,7 +141,8 @@ class Advection(nn.Module):
             n if e == "periodic" else 2 * n for n, e in zip((rows, columns), edges, strict=True)
         ]
         slopes, bands = _filters(*shape, fields.device)
-        speed = float(self.speed.detach())
+        settled = not (self.speed.is_cpu or self.speed.requires_grad)
+        speed = self._last_speed if settled else float(self.speed.detach())
         substeps = min(max(round(speed / COURANT), 1), MOST_SUBSTEPS)
         wind = torch.tensordot(self.wind * (MOST_SUBSTEPS / substeps), slopes, 1)
         wind = torch.view_as_complex(wind).unflatten(0, (2, -1))
