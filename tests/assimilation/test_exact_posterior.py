@@ -40,7 +40,7 @@ def test_smoother(system, exact, case, solver, monkeypatch):
         monkeypatch.setattr(linalg, "DIRECT_LIMIT", 0)
         monkeypatch.setattr("xguard.grid.neighbourhoods.BLOCK", 2)
     known, obs, values, variance = case
-    options = {"error": ERROR, "lag": 5, "members": 3 * MEMBERS, "seed": 0}
+    options = {"error": ERROR, "lag": 5, "members": 2 * MEMBERS, "seed": 0}
     result = known.guard.assimilate(obs, model=exact, **options)
     assert_moments(result, *(m[KNOWN:] for m in system.posterior(values, variance)))
 

@@ -4,7 +4,6 @@ import ast
 import pkgutil
 import re
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 import distributed
@@ -86,8 +85,7 @@ def write_files(truth, archive):
 def test_the_samples_run(page, readers, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pyplot.switch_backend("agg")
-    fitting = import_module("xguard.api.fit")
-    monkeypatch.setattr(fitting, "fit", partial(fitting.fit, steps=12))
+    monkeypatch.setattr("xguard.accessor.fit", partial(xguard.fit, steps=12))
     readers["record"].to_netcdf("record.nc")
     readers["obs"].to_netcdf("stations.nc")
     names = readers | particular(page, readers["ds"], readers["obs"])

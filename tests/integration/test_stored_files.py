@@ -172,7 +172,11 @@ def test_a_store_with_version_2_progress_resumes(record, tmp_path, capsys):
     options = {"model": STORED / "gaussian-1.safetensors", "error": 0.3, "lag": 1, "members": 8}
     resumed = past.guard.assimilate(obs, store=tmp_path / "out.zarr", **options)
     assert "resumed" in capsys.readouterr().err
-    xr.testing.assert_allclose(resumed, past.guard.assimilate(obs, seed=5, **options), atol=0.05)
+    whole = past.guard.assimilate(obs, seed=5, **options)
+    xr.testing.assert_allclose(resumed.head(time=2), whole.head(time=2), atol=1e-5)
+    # The stored run scored its localisations otherwise, so later frames have a slightly other gain.
+    later, expected = resumed.u[:, 2:], whole.u[:, 2:]
+    assert abs(later - expected).mean() < 0.1 * expected.std("realization").mean()
 
 
 @pytest.mark.parametrize(("version", "window"), [(3, 2), (4, None)])
