@@ -17,10 +17,8 @@ def rmse(error):
     return float(np.sqrt(np.nanmean(np.asarray(error) ** 2)))
 
 
-def stations(grid_file, stations_file):
+def stations(grid_file, stations_file, gridpp_python):
     """A year of daily stations into the next year of a grid, with 32 members."""
-    import gridpp
-
     air = xr.load_dataarray(grid_file).sortby("lat")
     record, truth = air.sel(time="2013"), air.sel(time="2014")
     obs = xr.load_dataset(stations_file)[["tas"]].sel(time=air.time)

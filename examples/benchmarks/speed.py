@@ -1,9 +1,10 @@
 """Speed and memory, each beside its baseline from the same run. Use an idle machine and one thread.
 
-OMP_NUM_THREADS=1 python examples/benchmarks/speed.py [MEASURE ...] [--stations GRID STATIONS]
-    [--radar RADAR MODEL]
+OMP_NUM_THREADS=1 python examples/benchmarks/speed.py [MEASURE ...] [--radar RADAR MODEL]
+    [--stations GRID STATIONS PYTHON]
 
-"lorenz96", and the two that need files, run other packages too: install the extra `peers`.
+"lorenz96" and --radar run other packages too: install the extra `peers`. gridpp has no build for
+Python 3.15, so --stations takes the PYTHON of an older environment that has it.
 """
 
 import argparse
@@ -196,7 +197,7 @@ if __name__ == "__main__":
     measures = {f.__name__: f for f in (calls, scaling, ks, workers, streaming, lorenz96)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="*", help=f"of {', '.join(measures)}")
-    parser.add_argument("--stations", nargs=2, help="daily air temperature and USCRN, 2013-14")
+    parser.add_argument("--stations", nargs=3, help="daily air temperature, USCRN, gridpp's Python")
     parser.add_argument("--radar", nargs=2, help="radar rain, and a file that keeps its model")
     args = parser.parse_args()
     logging.getLogger("xguard").setLevel(logging.WARNING)
