@@ -5,6 +5,8 @@ Each function returns, for xguard and for its peer, a call to time and a functio
 
 import contextlib
 import io
+import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -30,21 +32,18 @@ def stations(grid_file, stations_file, gridpp_python):
     # The peer's members are days of the season in the record, and its stations lose their bias.
     departure = obs.tas + 273.15 - record.guard.at(obs).reindex(time=obs.time)
     values = (obs.tas + 273.15 - departure.mean("time")).sel(time="2014").transpose("time", ...)
-    cells = gridpp.Grid(*np.meshgrid(air.lat, air.lon - 360, indexing="ij"))
-    at_stations, errors = record.guard.at(obs).values, departure.std("time").values
+    lat, lon = np.meshgrid(air.lat, air.lon - 360, indexing="ij")
+    given = {"grid_lat": lat, "grid_lon": lon, "lat": obs.lat, "lon": obs.lon, "record": record}
+    given |= {"values": values, "errors": departure.std("time")}
+    given["at_stations"] = record.guard.at(obs)
 
     def theirs():
-        frames = []
-        for day, measured in enumerate(values.values):
-            days, seen = (day + np.arange(-16, 16)) % len(record), np.isfinite(measured)
-            points = gridpp.Points(obs.lat.values[seen], obs.lon.values[seen])
-            members = np.moveaxis(record.values[days], 0, -1)
-            given = measured[seen], errors[seen], at_stations[days][:, seen].T
-            structure = gridpp.BarnesStructure(700e3)
-            frames.append(
-                gridpp.optimal_interpolation_ensi(cells, members, points, *given, structure, 50)
-            )
-        return truth.copy(data=np.mean(frames, -1))
+        with tempfile.TemporaryDirectory() as folder:
+            inputs, means = Path(folder, "inputs.npz"), Path(folder, "means.npy")
+            np.savez(inputs, **given)
+            script = Path(__file__).with_name("gridpp_year.py")
+            subprocess.run([gridpp_python, script, inputs, means], check=True)
+            return truth.copy(data=np.load(means))
 
     return {
         "xguard": (ours, lambda result: rmse((result.mean("realization") - truth).sel(inside))),
