@@ -200,7 +200,7 @@ for context in (reusing_memory, contextlib.nullcontext):
     with context():
         before = resource.getrusage(0).ru_minflt
         for _ in range(100):
-            numpy.ones(2**18)
+            numpy.ones(2**21)  # A smaller one might fit a gap that the imports left in the heap.
         print(resource.getrusage(0).ru_minflt - before)
 """
     worker = os.environ | {"MALLOC_TRIM_THRESHOLD_": "65536"}
