@@ -2,7 +2,7 @@
 
 python examples/train_navier_stokes.py xguard/shipped/navier-stokes.safetensors
 
-On a GPU, try --points 128 --trajectories 400 --width 64 --depth 2 --scale 5.
+On a GPU, try --points 128 --trajectories 400 --width 96 --depth 8 --scale 5.
 """
 
 import argparse
@@ -10,8 +10,8 @@ import argparse
 import xguard
 
 STEPS = {
-    "interpolant": {"mean": 12_000, "drift": 14_000},
-    "diffusion": {"mean": 12_000, "residual": 14_000},
+    "interpolant": {"mean": 16_000, "drift": 24_000},
+    "diffusion": {"mean": 16_000, "residual": 40_000},  # its smaller network takes as long
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -20,9 +20,9 @@ parser.add_argument("--checkpoint", default="navier-stokes.checkpoint")
 parser.add_argument("--kind", default="interpolant", choices=list(STEPS))
 parser.add_argument("--points", type=int, default=32)
 parser.add_argument("--trajectories", type=int, default=64)
-parser.add_argument("--width", type=int, default=24)
-parser.add_argument("--depth", type=int, default=1)
-parser.add_argument("--network", default="unet", choices=["gated", "unet"])
+parser.add_argument("--width", type=int, default=32)
+parser.add_argument("--depth", type=int, default=4)
+parser.add_argument("--network", default="gated", choices=["gated", "unet"])
 parser.add_argument("--scale", type=int, default=1, help="multiplies the steps")
 args = parser.parse_args()
 
