@@ -176,6 +176,7 @@ def test_a_store_with_version_2_progress_resumes(record, tmp_path, capsys):
     xr.testing.assert_allclose(resumed.head(time=2), whole.head(time=2), atol=1e-5)
     # The stored run scored its localisations otherwise, so later frames have a slightly other gain.
     later, expected = resumed.u[:, 2:], whole.u[:, 2:]
+    xr.testing.assert_allclose(later, expected, atol=0.08)
     assert abs(later - expected).mean() < 0.1 * expected.std("realization").mean()
 
 
